@@ -1,0 +1,1 @@
+"""CUTLASS's GEMM hierarchy as Python classes, compiled through Numba CUDA."""

@@ -1,0 +1,83 @@
+"""Element types. Each is a `numpy.dtype`; those that NumPy lacks come from ml_dtypes."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from cutlass_numba.errors import DTypeError
+
+DType = np.dtype[Any]
+
+boolean: DType = np.dtype(np.bool_)
+uint1: DType = np.dtype(ml_dtypes.uint1)
+int4: DType = np.dtype(ml_dtypes.int4)
+uint4: DType = np.dtype(ml_dtypes.uint4)
+int8: DType = np.dtype(np.int8)
+uint8: DType = np.dtype(np.uint8)
+int16: DType = np.dtype(np.int16)
+uint16: DType = np.dtype(np.uint16)
+int32: DType = np.dtype(np.int32)
+uint32: DType = np.dtype(np.uint32)
+int64: DType = np.dtype(np.int64)
+uint64: DType = np.dtype(np.uint64)
+float8_e4m3fn: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+float8_e5m2: DType = np.dtype(ml_dtypes.float8_e5m2)
+float16: DType = np.dtype(np.float16)
+bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+float32: DType = np.dtype(np.float32)
+float64: DType = np.dtype(np.float64)
+complex64: DType = np.dtype(np.complex64)
+complex128: DType = np.dtype(np.complex128)
+
+SUB_BYTE = {uint1: 1, int4: 4, uint4: 4}
+SIGNED = (int4, int8, int16, int32, int64)
+UNSIGNED = (uint1, uint4, uint8, uint16, uint32, uint64)
+FLOAT8 = (float8_e4m3fn, float8_e5m2)
+FLOATS = (*FLOAT8, float16, bfloat16, float32, float64)
+COMPLEX = (complex64, complex128)
+BY_NAME = {dtype.name: dtype for dtype in (boolean, *SIGNED, *UNSIGNED, *FLOATS, *COMPLEX)}
+
+_PTX_NAMES = {
+    uint1: "b1",
+    float8_e4m3fn: "e4m3",
+    float8_e5m2: "e5m2",
+    bfloat16: "bf16",
+}
+
+
+def as_dtype(value: Any) -> DType:
+    """The element type that `value` names: a NumPy type, a string, or a framework's own dtype object."""
+    name = value if isinstance(value, str) else str(value).removeprefix("torch.")
+    if name not in BY_NAME and value is not None:
+        try:
+            name = np.dtype(value).name
+        except (TypeError, ValueError):
+            name = repr(value)
+    if name not in BY_NAME:
+        raise DTypeError(f"{name} is not a supported element type; use one of {', '.join(BY_NAME)}")
+    return BY_NAME[name]
+
+
+def sizeof_bits(dtype: Any) -> int:
+    """The bits that one element takes in packed storage."""
+    dtype = as_dtype(dtype)
+    return SUB_BYTE.get(dtype, 8 * dtype.itemsize)
+
+
+def is_integer(dtype: DType) -> bool:
+    return dtype in SIGNED or dtype in UNSIGNED
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype in FLOATS
+
+
+def is_complex(dtype: DType) -> bool:
+    return dtype in COMPLEX
+
+
+def ptx_name(dtype: DType) -> str:
+    """PTX's name for a real type, such as `s8` or `bf16`."""
+    letter = "f" if is_float(dtype) else "s" if dtype in SIGNED else "u"
+    return _PTX_NAMES.get(dtype, f"{letter}{sizeof_bits(dtype)}")
