@@ -1,0 +1,36 @@
+"""The way in to the specialiser."""
+
+import re
+from typing import Any
+
+from cutlass_numba.compiler.numba_module import numba_cuda
+from cutlass_numba.errors import ConfigError
+from cutlass_numba.target import Target, target_named
+
+
+def compile_ptx(
+    function: Any,
+    arguments: tuple[Any, ...],
+    target: Target | str,
+    *,
+    name: str | None = None,
+    max_threads: int | None = None,
+    min_blocks: int | None = None,
+    lineinfo: bool = False,
+) -> str:
+    """The PTX of a kernel that runs `function(*arguments)`. It needs no GPU and no driver.
+
+    `function` is a Python function, a callable component, a bound method of one, or a `numba.cuda.jit` dispatcher,
+    which is compiled by Numba's own rules. `max_threads` and `min_blocks` are CUDA's launch bounds.
+    """
+    target = target_named(target)
+    for option, bound in ("max_threads", max_threads), ("min_blocks", min_blocks):
+        if bound is not None and not 1 <= bound <= 1024:
+            raise ConfigError(f"{option}={bound!r} is not a launch bound; give 1 to 1024, or None")
+    name = re.sub(r"\W", "_", name or getattr(function, "__name__", type(function).__name__), flags=re.ASCII)
+    if not name[0].isalpha():
+        name = f"kernel_{name.strip('_')}"
+    numba_cuda()
+    from cutlass_numba.compiler.specialiser.entry import compile_kernel
+
+    return compile_kernel(function, tuple(arguments), target, name, max_threads, min_blocks, lineinfo)

@@ -1,0 +1,30 @@
+"""`numba.cuda`, imported on first use."""
+
+import functools
+import importlib
+from typing import Any
+
+import numpy as np
+
+
+@functools.cache
+def numba_cuda() -> Any:
+    """The module `numba.cuda`."""
+    if not hasattr(np, "row_stack"):  # numba-cuda 0.30 reads it on import and when it first compiles
+        vars(np)["row_stack"] = lambda *args, **kwargs: np.vstack(*args, **kwargs)
+    return importlib.import_module("numba.cuda")
+
+
+class LazyCuda:
+    """Stands for `numba.cuda` in the library's device code, so that a cached kernel never imports Numba."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # `inspect` and its like probe for such names
+            raise AttributeError(name)
+        return getattr(numba_cuda(), name)
+
+    def __repr__(self) -> str:
+        return "numba.cuda"
+
+
+cuda: Any = LazyCuda()

@@ -1,0 +1,55 @@
+"""The leaves of a kernel's arguments that are known only at launch. Their `value` is the runtime's business."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from cutlass_numba.compiler.trees import parts
+from cutlass_numba.dtypes import as_dtype
+from cutlass_numba.errors import CompileError
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One scalar kernel parameter. A bool takes one byte, and a complex number is two parameters: real, imaginary."""
+
+    dtype: Any
+    value: Any = field(default=None, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", as_dtype(self.dtype))
+
+
+@dataclass(frozen=True)
+class TensorMapParameter:
+    """A TMA descriptor: 128 bytes passed by value, aligned to 64. Inline PTX takes its address as `l`."""
+
+    value: Any = field(default=None, compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class ArrayParameter:
+    """A Numba array of order "C", "F" or "A" (any strides).
+
+    It is 5 + 2 * ndim parameters of 8 bytes: two null pointers, the number of elements, the item size, the address,
+    the shape, and the strides in bytes.
+    """
+
+    dtype: Any
+    ndim: int
+    order: str
+    value: Any = field(default=None, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", as_dtype(self.dtype))
+        if self.order not in ("C", "F", "A"):
+            raise CompileError(f"an array's order is 'C', 'F' or 'A', got {self.order!r}")
+
+
+Leaf = Parameter | TensorMapParameter | ArrayParameter
+
+
+def leaves(arguments: Any) -> list[Leaf]:
+    """The leaves of `arguments`, in the order of the kernel's parameters in PTX."""
+    if isinstance(arguments, Leaf):
+        return [arguments]
+    return [leaf for part in parts(arguments) for leaf in leaves(part)]

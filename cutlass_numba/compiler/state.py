@@ -1,0 +1,38 @@
+"""The link from the objects that a developer writes to the compile in progress, if there is one."""
+
+import threading
+from typing import Any, NoReturn
+
+from cutlass_numba.errors import CompileError
+
+
+class State(threading.local):
+    """`emitter` writes the code of the kernel that this thread is compiling, and is None in plain Python."""
+
+    emitter: Any = None
+
+
+state = State()
+
+
+def device_only(name: str) -> Any:
+    """The emitter, for an operation that has no meaning in plain Python."""
+    if state.emitter is None:
+        raise CompileError(f"{name} exists only in device code; call it from a kernel or a @device_function in one")
+    return state.emitter
+
+
+class RunTime:
+    """Base of whatever is known only when the kernel runs."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> NoReturn:
+        raise CompileError(f"plain Python code cannot test a run-time {self!r}; mark the function @device_function")
+
+
+def numba_type_of(value: Any) -> Any:
+    """The type under which a `numba.cuda.jit` kernel sees one of our compile-time objects."""
+    from cutlass_numba.compiler.specialiser.embedding import ConstantType
+
+    return ConstantType(value)
