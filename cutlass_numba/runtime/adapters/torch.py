@@ -1,0 +1,92 @@
+"""PyTorch tensors. This is the hot path of a training loop, so each attribute is read once."""
+
+import sys
+from contextlib import AbstractContextManager
+from typing import Any
+
+from cutlass_numba.dtypes import BY_NAME, SUB_BYTE, DType
+from cutlass_numba.errors import DTypeError
+from cutlass_numba.runtime.array import Array, Framework, element_strides, element_type, loaded_class
+
+
+class Torch(Framework):
+    """Tensors with a lazy conjugate or negative bit are resolved into a copy."""
+
+    def __init__(self) -> None:
+        self._torch: Any = None
+        self._ours: dict[Any, DType] = {}
+        self._theirs: dict[DType, Any] = {}
+        self._devices: dict[int | None, Any] = {}
+
+    def claims(self, obj: Any) -> bool:
+        if not isinstance(obj, loaded_class("torch", "Tensor")):
+            return False
+        if self._torch is None:
+            torch = sys.modules["torch"]
+            names = {name: ours for name, ours in BY_NAME.items() if ours not in SUB_BYTE and hasattr(torch, name)}
+            self._ours = {getattr(torch, name): ours for name, ours in names.items()}
+            self._theirs = {ours: theirs for theirs, ours in self._ours.items()}
+            # The public call builds a Stream object, which takes longer than a launch.
+            self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
+                lambda device: torch.cuda.current_stream(device).cuda_stream
+            )
+            self._torch = torch
+        return True
+
+    def describe(self, obj: Any, name: str) -> Array:
+        try:
+            pointer, shape, strides, dtype = obj.data_ptr(), tuple(obj.shape), obj.stride(), self._ours[obj.dtype]
+        except (RuntimeError, KeyError):
+            raise self._refusal(obj, name) from None
+        if obj.is_cuda:
+            device = obj.get_device()
+        elif obj.is_cpu:
+            device = None
+        else:
+            raise self._refusal(obj, name)
+        if pointer & 15 or not pointer:
+            if not pointer and 0 not in shape:
+                raise self._refusal(obj, name)
+            element_strides(pointer, shape, None, dtype, name)
+        if obj.is_neg() or obj.is_conj():
+            copy = obj.detach().resolve_conj().resolve_neg()
+            writable = all(stride or extent <= 1 for extent, stride in zip(shape, strides, strict=True))
+            return Array(copy.data_ptr(), shape, copy.stride(), dtype, device, obj, writable, self, name, copy, True)
+        return Array(pointer, shape, strides, dtype, device, obj, True, self, name)
+
+    def _refusal(self, tensor: Any, name: str) -> DTypeError:
+        if tensor.dtype not in self._ours:
+            element_type(tensor.dtype, name)
+            return DTypeError(f"{name} is a {tensor.dtype} tensor; wrap its bytes in Packed, or convert it")
+        if not (tensor.is_cuda or tensor.is_cpu):
+            return DTypeError(f"{name} is on the device '{tensor.device}'; move it to 'cuda' or 'cpu'")
+        if tensor.is_nested or tensor.layout != self._torch.strided:
+            return DTypeError(f"{name} is a sparse or nested tensor ({tensor.layout}); pass a dense one")
+        return DTypeError(
+            f"{name} is a {type(tensor).__name__} with no memory of its own; pass a plain tensor, and under "
+            "torch.compile or torch.func call cutlass_numba.torch.gemm"
+        )
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, like: Array, stream: int) -> tuple[Any, int]:
+        device = self._devices.get(like.device)
+        if device is None:
+            device = self._devices[like.device] = like.source.device
+        theirs = self._theirs.get(dtype)
+        if theirs is None:
+            raise DTypeError(f"PyTorch has no {dtype} tensors; choose another type for the result")
+        result = self._torch.empty(shape, dtype=theirs, device=device)
+        return result, result.data_ptr()
+
+    def current_stream(self, array: Array) -> int:
+        return self._raw_stream(array.device)
+
+    def using_stream(self, stream: int, device: int) -> AbstractContextManager[Any]:
+        cuda = self._torch.cuda
+        return cuda.stream(cuda.ExternalStream(stream, device) if stream > 1 else cuda.default_stream(device))
+
+    def mark_written(self, array: Array) -> None:
+        # Autograd then refuses a backward pass that needed the old values.
+        self._torch.autograd.graph.increment_version(array.source)
+
+    def copy_back(self, array: Array) -> None:
+        array.source.detach().copy_(array.owner)
