@@ -27,6 +27,7 @@ float16: DType = np.dtype(np.float16)
 bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 float32: DType = np.dtype(np.float32)
 float64: DType = np.dtype(np.float64)
+complex32: DType = np.dtype(ml_dtypes.complex32)
 complex64: DType = np.dtype(np.complex64)
 complex128: DType = np.dtype(np.complex128)
 
@@ -35,7 +36,8 @@ SIGNED = (int4, int8, int16, int32, int64)
 UNSIGNED = (uint1, uint4, uint8, uint16, uint32, uint64)
 FLOAT8 = (float8_e4m3fn, float8_e5m2)
 FLOATS = (*FLOAT8, float16, bfloat16, float32, float64)
-COMPLEX = (complex64, complex128)
+COMPLEX = (complex32, complex64, complex128)
+REAL_PART = {complex32: float16, complex64: float32, complex128: float64}
 BY_NAME = {dtype.name: dtype for dtype in (boolean, *SIGNED, *UNSIGNED, *FLOATS, *COMPLEX)}
 
 _PTX_NAMES = {
