@@ -1,0 +1,17 @@
+"""The specialiser, which inlines device code into a kernel. Importing any module here imports Numba.
+
+Numba turns a function's bytecode into its IR (`bytecode`, `program`). `flow` walks that IR once, in program order,
+and the `Emitter` writes LLVM straight into the kernel. A variable holds one of:
+
+* a plain Python object, known at compile time: operations on it run in Python, and branches on it vanish;
+* a `Value`, a number known at run time, or a `Foreign`, any other run-time object of Numba's, such as an array;
+* a `Fragment`, or a tuple, list or `Component` that holds any of these.
+
+The emitter is built in layers, each a subclass of the one before: `code`, `casts`, `arithmetic`, `memory`, `bridge`,
+`emitter`. What they do not know (arrays, most of `cuda.*`, `math.*`) goes to Numba's own typing and lowering.
+No rule of Numba's is changed, so other kernels compile as they always did.
+"""
+
+from cutlass_numba.compiler.numba_module import import_numba
+
+import_numba()

@@ -1,0 +1,206 @@
+"""Run-time values, their types, and NumPy's rules for mixing them."""
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from cutlass_numba import dtypes
+from cutlass_numba.compiler.state import RunTime, device_only
+from cutlass_numba.errors import CompileError
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Kind:
+    """A type of number. There is one object per type, so `is` compares them.
+
+    `family` is b, i, u, f or c as in NumPy, or s for a type that is only stored. LLVM holds the floats of 16 bits or
+    fewer as integers.
+    """
+
+    dtype: dtypes.DType
+    family: str
+    bits: int
+    llvm: str
+
+    def __repr__(self) -> str:
+        return self.dtype.name
+
+    @property
+    def bounds(self) -> range:
+        half = 1 << self.bits - 1
+        return range(-half, half) if self.family == "i" else range(2 * half)
+
+
+def _make_kind(dtype: dtypes.DType) -> Kind:
+    bits = 1 if dtype == dtypes.boolean else 8 * dtype.itemsize
+    names = {"float32": "float", "float64": "double", "complex64": "{float, float}", "complex128": "{double, double}"}
+    family = "s" if dtype in dtypes.FLOAT8 or dtype in dtypes.SUB_BYTE else "f" if dtypes.is_float(dtype) else dtype.kind
+    return Kind(dtype, family, bits, names.get(dtype.name, f"i{bits}"))
+
+
+KINDS = {dtype: _make_kind(dtype) for dtype in dtypes.BY_NAME.values()}
+SCALAR_TYPES = {dtype.type: kind for dtype, kind in KINDS.items()}
+SCALAR_TYPES |= {np.longlong: KINDS[dtypes.int64], np.ulonglong: KINDS[dtypes.uint64]}
+BOOL, I32, I64 = KINDS[dtypes.boolean], KINDS[dtypes.int32], KINDS[dtypes.int64]
+U8, U16, U32, U64 = KINDS[dtypes.uint8], KINDS[dtypes.uint16], KINDS[dtypes.uint32], KINDS[dtypes.uint64]
+F16, BF16, F32, F64 = KINDS[dtypes.float16], KINDS[dtypes.bfloat16], KINDS[dtypes.float32], KINDS[dtypes.float64]
+C64, C128 = KINDS[dtypes.complex64], KINDS[dtypes.complex128]
+UNSIGNED = {8: U8, 16: U16, 32: U32, 64: U64}
+PART = {C64: F32, C128: F64}
+
+
+def _binary(op: Callable[[Any, Any], Any], reflected: bool = False) -> Any:
+    def method(self: "Value", other: Any) -> Any:
+        if not is_number(other):
+            return NotImplemented
+        return device_only("a run-time value").binary(op, *((other, self) if reflected else (self, other)))
+
+    return method
+
+
+def _unary(op: Callable[[Any], Any]) -> Any:
+    return lambda self: device_only("a run-time value").unary(op, self)
+
+
+class Value(RunTime):
+    """A run-time number, named `ref` in LLVM. A weak one stands for a Python number, and yields to the other operand.
+
+    Its operators emit code, so plain Python may compute with it as long as it does not look at it.
+    """
+
+    __slots__ = ("kind", "ref", "weak")
+
+    def __init__(self, kind: Kind, ref: str, weak: bool = False) -> None:
+        self.kind, self.ref, self.weak = kind, ref, weak
+
+    def __repr__(self) -> str:
+        return repr(self.kind)
+
+    def __format__(self, spec: str) -> str:
+        return repr(self.kind)
+
+    def __index__(self) -> NoReturn:
+        raise CompileError(
+            f"a compile-time number is needed here, got a run-time {self}; "
+            "loop with unroll, or mark the function that computes with it @device_function"
+        )
+
+    __float__ = __index__
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        scalars = tuple(x[()] if isinstance(x, np.ndarray) else x for x in inputs)
+        return device_only("a run-time value").call(ufunc, scalars, options) if method == "__call__" else NotImplemented
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        return self.kind.dtype
+
+    @property
+    def real(self) -> Any:
+        return device_only("a run-time value").complex_parts(self)[0]
+
+    @property
+    def imag(self) -> Any:
+        return device_only("a run-time value").complex_parts(self)[1]
+
+    def conjugate(self) -> Any:
+        return device_only("a run-time value").make_complex(self.real, -self.imag) if self.kind in PART else self
+
+    def astype(self, dtype: Any) -> Any:
+        return device_only("a run-time value").cast(self, KINDS[dtypes.as_dtype(dtype)])
+
+    def view(self, dtype: Any) -> Any:
+        return device_only("a run-time value").bitcast(self, dtypes.as_dtype(dtype))
+
+
+ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor"
+for _name in (*ARITHMETIC, "lt", "le", "gt", "ge", "eq", "ne"):
+    setattr(Value, f"__{_name}__", _binary(getattr(operator, f"__{_name}__")))
+for _name in ARITHMETIC:
+    setattr(Value, f"__r{_name}__", _binary(getattr(operator, f"__{_name}__"), reflected=True))
+for _name in "neg", "pos", "invert", "abs":
+    setattr(Value, f"__{_name}__", _unary(getattr(operator, _name)))
+
+
+@dataclass(eq=False, slots=True)
+class Foreign(RunTime):
+    """A run-time object that only Numba understands, such as an array: its Numba type and its llvmlite value."""
+
+    type: Any
+    llvm: Any
+
+    def __repr__(self) -> str:
+        return str(self.type)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return device_only("a run-time value").numba_attribute(self, name)
+
+
+@dataclass(eq=False, slots=True)
+class Range(RunTime):
+    """The iterator of a `range`, whose loop is kept unless it is a comprehension's."""
+
+    start: Any
+    stop: Any
+    step: Any
+    rolled: bool = False
+
+    def __repr__(self) -> str:
+        return f"range({self.start}, {self.stop}, {self.step})"
+
+    def __iter__(self) -> Any:
+        return iter(range(self.start, self.stop, self.step))
+
+
+NUMBERS = (Value, int, float, complex, *SCALAR_TYPES)
+
+
+def is_number(x: Any) -> bool:
+    return isinstance(x, NUMBERS)
+
+
+def kind_of(x: Any) -> tuple[Kind, bool]:
+    """The type of a number, and whether it is weak."""
+    if type(x) is Value:
+        return x.kind, x.weak or x.kind is BOOL
+    if kind := SCALAR_TYPES.get(type(x)):
+        return kind, kind is BOOL
+    if isinstance(x, int):
+        return BOOL if type(x) is bool else I32 if -(2**31) <= x < 2**31 else I64, True
+    if isinstance(x, (float, complex)):
+        return F64 if isinstance(x, float) else C128, True
+    raise CompileError(f"expected a number, got {x!r}")
+
+
+@functools.cache
+def promote(*kinds: tuple[Kind, bool]) -> tuple[Kind, bool]:
+    """NumPy 2's promotion (NEP 50) over (type, weak) pairs, except that a Python int has 32 bits if it fits."""
+    strong, weak = {kind for kind, w in kinds if not w}, {kind for kind, w in kinds if w}
+    samples = {C128: 0j, F64: 0.0, I64: 0, I32: 0, BOOL: False}
+    widest = next((kind for kind in samples if kind in weak), BOOL)
+    if not strong:
+        return widest, True
+    if len(strong) == 1 and widest is not C128 and (only := next(iter(strong))).family in "fs":
+        return only, False
+    if stored := next((kind for kind in strong if kind.family == "s"), None):
+        raise CompileError(f"{stored} is for storage alone; convert it to a wider type first")
+    if BF16 in strong and all(kind is BF16 or kind.bits == 8 for kind in strong) and widest is not C128:
+        return BF16, False
+    dtype = np.result_type(*(F32.dtype if kind is BF16 else kind.dtype for kind in strong), samples[widest])
+    if dtype.kind == "f" and widest is not F64 and all(kind.family in "iu" for kind in strong):
+        raise CompileError("uint64 with a signed integer would give float64; cast one of them")
+    return KINDS[dtype], False
+
+
+def common_kind(a: Any, b: Any) -> tuple[Kind, bool]:
+    """The type in which two numbers meet. A run-time Python integer of 64 bits, such as a size, is never narrowed."""
+    kind, weak = promote(kind_of(a), kind_of(b))
+    if kind.bits < 64 and kind.family in "iu" and any(type(x) is Value and x.kind is I64 for x in (a, b)):
+        return I64, False
+    return kind, weak
