@@ -1,0 +1,36 @@
+"""Runs PTX on the CPU, lane by lane; checks it for races and bad accesses; and counts what it does."""
+
+from cutlass_numba.emulator.budget import DEFAULT_MAX_INSTRUCTIONS, MULTIPLY_ADDS_PER_INSTRUCTION
+from cutlass_numba.emulator.errors import (
+    DeadlockError,
+    EmulatorError,
+    LimitError,
+    MemoryAccessError,
+    ParseError,
+    RaceError,
+    TrapError,
+    UnsupportedInstruction,
+)
+from cutlass_numba.emulator.geometry import MULTIPROCESSORS
+from cutlass_numba.emulator.launcher import launch
+from cutlass_numba.emulator.report import Report, is_profiling, profile
+from cutlass_numba.emulator.tensor_map import TensorMap
+
+__all__ = [
+    "DEFAULT_MAX_INSTRUCTIONS",
+    "MULTIPLY_ADDS_PER_INSTRUCTION",
+    "MULTIPROCESSORS",
+    "DeadlockError",
+    "EmulatorError",
+    "LimitError",
+    "MemoryAccessError",
+    "ParseError",
+    "RaceError",
+    "Report",
+    "TensorMap",
+    "TrapError",
+    "UnsupportedInstruction",
+    "is_profiling",
+    "launch",
+    "profile",
+]

@@ -1,0 +1,176 @@
+"""Float formats, and correctly rounded arithmetic in each of PTX's rounding modes.
+
+Narrow results are computed in float64, rounded to odd where that is inexact, which makes the second rounding right.
+"""
+
+import math
+import sys
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from cutlass_numba.emulator.geometry import Array
+
+
+class Format(NamedTuple):
+    """`precision` counts the hidden bit. `nan` is the bits of the NaN that a GPU produces."""
+
+    dtype: Any
+    precision: int
+    least_exponent: int
+    largest: float
+    nan: int
+
+
+FORMATS = {
+    "e4m3": Format(ml_dtypes.float8_e4m3fn, 4, -6, 448.0, 0x7F),
+    "e5m2": Format(ml_dtypes.float8_e5m2, 3, -14, 57344.0, 0x7F),
+    "f16": Format(np.float16, 11, -14, 65504.0, 0x7FFF),
+    "bf16": Format(ml_dtypes.bfloat16, 8, -126, (2 - 2.0**-7) * 2.0**127, 0x7FFF),
+    "tf32": Format(np.float32, 11, -126, (2 - 2.0**-10) * 2.0**127, 0x7FFFE000),
+    "f32": Format(np.float32, 24, -126, (2 - 2.0**-23) * 2.0**127, 0x7FFFFFFF),
+    "f64": Format(np.float64, 53, -1022, sys.float_info.max, 0xFFF8000000000000),
+}
+ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "rn": np.rint,
+    "rz": np.trunc,
+    "rm": np.floor,
+    "rp": np.ceil,
+    "rna": lambda x: np.trunc(x + np.copysign(0.5, x)),
+}
+with np.errstate(invalid="ignore"):
+    _TABLES = {
+        name: np.arange(2**bits, dtype=f"u{bits // 8}").view(FORMATS[name].dtype).astype(np.float32)
+        for name, bits in (("e4m3", 8), ("e5m2", 8), ("f16", 16))
+    }
+
+
+def decode(bits: Array, name: str) -> Array:
+    """The values in an array of one format's bits, as float32, or float64 for f64."""
+    if name in _TABLES:
+        return _TABLES[name].take(bits.view(f"u{bits.itemsize}"))
+    if name == "bf16":
+        return (bits.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    if name == "tf32":  # tensor cores ignore the low 13 bits
+        return (bits.view(np.uint32) & 0xFFFFE000).view(np.float32)
+    return bits.view(FORMATS[name].dtype)
+
+
+def encode(values: Array, name: str, mode: str = "rn", finite: bool = False) -> Array:
+    """The bits of float32 or float64 `values` rounded to a format. `finite` saturates in place of overflowing."""
+    spec = FORMATS[name]
+    if finite:
+        values = np.clip(values, -spec.largest, spec.largest)
+    # ml_dtypes narrows a float64 by way of float32, which rounds twice.
+    is_direct = name in ("f16", "f32") or (name != "tf32" and values.dtype == np.float32)
+    if name != "f64" and not (mode == "rn" and is_direct):
+        values = _round(values.astype(np.float64), spec, mode)
+    result = values.astype(spec.dtype)
+    bits = result.view(f"u{result.itemsize}")
+    if name != "f64":
+        bits[np.isnan(values)] = spec.nan
+    return bits
+
+
+def _round(values: Array, spec: Format, mode: str) -> Array:
+    exponent = np.maximum(np.frexp(values)[1] - 1, spec.least_exponent) - (spec.precision - 1)
+    rounded = np.ldexp(ROUNDINGS[mode](np.ldexp(values, -exponent)), exponent)
+    # Rounding towards zero never overflows.
+    highest = spec.largest if mode in ("rz", "rm") else np.inf
+    lowest = -spec.largest if mode in ("rz", "rp") else -np.inf
+    return np.where(np.isinf(values), values, np.clip(rounded, lowest, highest))
+
+
+def flush(values: Array, name: str) -> Array:
+    """Subnormals to zeros of the same sign."""
+    return np.where(np.abs(values) < 2.0 ** FORMATS[name].least_exponent, values * 0, values)
+
+
+def saturate(values: Array) -> Array:
+    """`.sat`: into [0, 1], with NaN to 0."""
+    return np.where(values > 0, np.minimum(values, 1), 0)
+
+
+def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    total = a + b
+    part = total - a
+    return total, (a - (total - part)) + (b - part)
+
+
+def odd_sum(a: Array, b: Array, mode: str = "rn") -> Array:
+    """`a + b` in float64, rounded to odd."""
+    if mode == "rm":  # the one mode in which x - x is -0
+        return -odd_sum(-a, -b)
+    total, error = _two_sum(a, b)
+    inexact = np.abs(error) > 0
+    if not inexact.any():
+        return total
+    overshot = inexact & ((error < 0) != (total < 0))
+    return ((total.view(np.int64) - overshot) | inexact).view(np.float64)
+
+
+def fma32(a: Array, b: Array, c: Array) -> Array:
+    """`fma.rn.f32`, the inner loop of a SIMT kernel."""
+    total = a.astype(np.float64)
+    total *= b
+    total += c
+    result = total.astype(np.float32)
+    # Rounding twice is wrong only on a tie between two float32s, or among subnormals, whose ties lie elsewhere.
+    tie = total.view(np.uint64).astype(np.uint32) << 3 == 0x80000000
+    suspect = tie | ((result.view(np.uint32) << 1) - 1 < 0x01000000)
+    if np.count_nonzero(suspect):
+        at = suspect.nonzero()[0]
+        result[at] = odd_sum(a[at].astype(np.float64) * b[at], c[at].astype(np.float64))
+    return result
+
+
+def _split(x: Array) -> tuple[Array, Array]:
+    scaled = x * (2.0**27 + 1)
+    high = scaled - (scaled - x)
+    return high, x - high
+
+
+def fma64(a: Array, b: Array, c: Array) -> Array:
+    """`fma.rn.f64`, from Dekker's exact product and a sum rounded to odd."""
+    product = a * b
+    (a_high, a_low), (b_high, b_low) = _split(a), _split(b)
+    error = ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
+    total, low = _two_sum(c, product)
+    result = total + odd_sum(low, error)
+    unusual = ~(np.isfinite(result) & (np.abs(product) > 2.0**-900))
+    if unusual.any():
+        result[unusual] = np.where(np.isinf(c) & np.isfinite(a) & np.isfinite(b), c, total)[unusual]
+        hard = unusual & (a != 0) & (b != 0) & np.isfinite(a) & np.isfinite(b) & np.isfinite(c)
+        result[hard] = exactly(lambda x, y, z: x * y + z, "rn", total[hard], a[hard], b[hard], c[hard])
+    return result
+
+
+def exactly(function: Callable[..., Fraction], mode: str, nearest: Array, *operands: Array) -> Array:
+    """A float64 operation by rational arithmetic, for rare cases. `nearest` answers for zeros, infinities and NaN."""
+    result = nearest.copy()
+    known: dict[tuple[float, ...], float | None] = {}
+    for i, values in enumerate(zip(*(operand.tolist() for operand in operands), strict=True)):
+        if values not in known:
+            try:
+                exact = function(*map(Fraction, values))
+                known[values] = round_fraction(exact, mode) if exact else None
+            except (ValueError, OverflowError, ZeroDivisionError):
+                known[values] = None
+        if known[values] is not None:
+            result[i] = known[values]
+    return result
+
+
+def round_fraction(exact: Fraction, mode: str) -> float:
+    """The float64 that `exact` rounds to."""
+    try:
+        value = float(exact)
+    except OverflowError:
+        value = math.inf if exact > 0 else -math.inf
+    downwards = mode == "rm" or (mode == "rz" and exact > 0)
+    if mode != "rn" and (value > exact if downwards else value < exact):
+        return math.nextafter(value, -math.inf if downwards else math.inf)
+    return value

@@ -1,0 +1,136 @@
+"""Splits a kernel into basic blocks, in an order in which running the earliest block first reconverges threads.
+
+A block comes after all that can reach it without going round a loop, and a loop's blocks are contiguous.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from cutlass_numba.emulator.errors import ParseError
+from cutlass_numba.emulator.syntax import Instruction, Label
+
+if TYPE_CHECKING:
+    from cutlass_numba.emulator.wave import Wave
+
+JUMPS = frozenset({"bra", "brx", "ret", "exit"})
+_BARRIERS = frozenset({"bar", "barrier"})
+_POLLING_LOADS = (".volatile", ".relaxed", ".acquire", ".cv")
+
+
+@dataclass(eq=False)
+class Block:
+    """Straight-line code. `targets` are where its jump may go and `next` is what follows; None is the kernel's end."""
+
+    instructions: list[Instruction] = field(default_factory=list)
+    targets: list["Block"] = field(default_factory=list)
+    next: "Block | None" = None
+    position: int = 0
+    # On the empty block that ends a loop which may be waiting for another thread: that loop's instructions.
+    polling: list[Instruction] | None = None
+
+    # Filled in by decoding.
+    operations: list[Callable[["Wave"], None]] = field(default_factory=list)
+    gate: Callable[["Wave"], Any] | None = None
+    jump: Callable[["Wave"], list[tuple["Block | None", Any]]] | None = None
+    cost: int = 0
+    is_collective: bool = False
+
+    def successors(self) -> list["Block"]:
+        return [*self.targets, self.next] if self.next else self.targets
+
+
+def is_poll(instruction: Instruction) -> bool:
+    """Whether a loop round this instruction may be a wait for another thread."""
+    name, opcode = instruction.name, instruction.opcode
+    if name == "ld":
+        return any(modifier in opcode for modifier in _POLLING_LOADS)
+    return name in ("atom", "nanosleep") or (name == "mbarrier" and "_wait" in opcode)
+
+
+def ordered_blocks(code: list[Instruction | Label]) -> list[Block]:
+    """The blocks of `code`, the entry first and unreachable ones last."""
+    blocks = _split(code)
+    order = _order(blocks[0], set(blocks))[0]
+    reached = set(order)
+    order += [block for block in blocks if block not in reached]
+    for position, block in enumerate(order):
+        block.position = position
+    return order
+
+
+def _split(code: list[Instruction | Label]) -> list[Block]:
+    blocks = [Block(), Block()]
+    blocks[0].next = blocks[1]
+    labelled: dict[Label, Block] = {}
+
+    def start(falls_through: bool) -> None:
+        blocks.append(Block())
+        blocks[-2].next = blocks[-1] if falls_through else None
+
+    for item in code:
+        if isinstance(item, Label):
+            if blocks[-1].instructions:
+                start(True)
+            labelled[item] = blocks[-1]
+            continue
+        blocks[-1].instructions.append(item)
+        if item.name in JUMPS or item.name in _BARRIERS:
+            start(item.name in _BARRIERS or item.guard is not None)
+    for block in blocks:
+        if block.instructions and (last := block.instructions[-1]).name in ("bra", "brx"):
+            labels = last.operands[-1] if last.name == "brx" and last.operands else last.operands
+            if not isinstance(labels, tuple) or not labels or not all(isinstance(x, Label) for x in labels):
+                raise ParseError(f"{last.opcode} needs a label to go to", last.line)
+            block.targets = [labelled[label] for label in labels]
+    return blocks
+
+
+def _order(entry: Block, region: set[Block]) -> tuple[list[Block], list[Block]]:
+    """The blocks of `region` in order, and those of them that are in no inner loop."""
+    order: list[Block] = []
+    outside_loops: list[Block] = []
+    for component in reversed(_components(entry, region)):
+        head = component[0]
+        if len(component) == 1 and head not in head.successors():
+            order.append(head)
+            outside_loops.append(head)
+            continue
+        # One latch for every way round the loop, so that threads start each iteration together.
+        latch = Block(next=head)
+        for block in component:
+            block.targets = [latch if target is head else target for target in block.targets]
+            block.next = latch if block.next is head else block.next
+        inner, own = _order(head, set(component))
+        if any(is_poll(instruction) for block in own for instruction in block.instructions):
+            latch.polling = [instruction for block in inner for instruction in block.instructions]
+        order += [*inner, latch]
+    return order, outside_loops
+
+
+def _components(entry: Block, region: set[Block]) -> list[list[Block]]:
+    """Tarjan's strongly connected components, last first, each starting with the block that it is entered by."""
+    number, low = {entry: 0}, {entry: 0}
+    stack, done = [entry], set[Block]()
+    path = [(entry, iter(entry.successors()), 0)]
+    components = []
+    while path:
+        block, successors, depth = path[-1]
+        for successor in successors:
+            if successor not in region or successor in done:
+                continue
+            if successor not in number:
+                number[successor] = low[successor] = len(number)
+                path.append((successor, iter(successor.successors()), len(stack)))
+                stack.append(successor)
+                break
+            low[block] = min(low[block], number[successor])
+        else:
+            path.pop()
+            if low[block] == number[block]:
+                components.append(stack[depth:])
+                done.update(stack[depth:])
+                del stack[depth:]
+            else:
+                low[path[-1][0]] = min(low[path[-1][0]], low[block])
+    return components

@@ -1,0 +1,139 @@
+"""Runs a wave: always the earliest block that has lanes, so that diverged threads meet again.
+
+A round ends when every lane has exited, waits at a barrier, or has gone once round a polling loop.
+A round that changes nothing is a deadlock.
+"""
+
+import numpy as np
+
+from cutlass_numba.emulator.errors import DeadlockError
+from cutlass_numba.emulator.flow import Block, is_poll
+from cutlass_numba.emulator.geometry import WARP, Array
+from cutlass_numba.emulator.lanes import Lanes
+from cutlass_numba.emulator.registers import written_and_read
+from cutlass_numba.emulator.wave import Wave
+
+# A polling loop that counts its turns changes its registers for ever. It gets this many rounds with no other event.
+_MOST_IDLE_ROUNDS = 50_000
+
+
+def _add(groups: dict[int, Lanes], position: int, lanes: Lanes) -> None:
+    groups[position] = groups[position] | lanes if position in groups else lanes
+
+
+class Scheduler:
+    """Lanes by the position of their block: `ready` to run it, `parked` at its barrier, or `deferred` a round."""
+
+    def __init__(self, wave: Wave) -> None:
+        self.wave = wave
+        self.blocks = wave.program.blocks
+        self.ready: dict[int, Lanes] = {0: wave.live}
+        self.parked: dict[int, Lanes] = {}
+        self.deferred: dict[int, Lanes] = {}
+        self.polling: dict[int, Block] = {}
+        self.keeps_warps_together = True
+
+    def run(self) -> None:
+        wave = self.wave
+        idle_rounds = 0
+        before: list[Array] = []
+        while wave.live.count:
+            events = wave.events
+            while self.ready:
+                position = min(self.ready)
+                self.execute(self.blocks[position], self.ready.pop(position))
+            for position in list(self.parked):
+                self.try_gate(self.blocks[position], self.parked.pop(position))
+            if wave.events != events:
+                idle_rounds, before, self.keeps_warps_together = 0, [], True
+            else:
+                idle_rounds += 1
+                state = self.polling_state()
+                repeats = len(state) == len(before) and all(map(np.array_equal, state, before))
+                if (repeats and not self.keeps_warps_together) or idle_rounds > _MOST_IDLE_ROUNDS:
+                    raise self.deadlock()
+                # The lanes that were held back may be the ones that the rest of their warp waits for.
+                self.keeps_warps_together &= not repeats and idle_rounds < _MOST_IDLE_ROUNDS // 2
+                before = state
+            for position, lanes in self.deferred.items():
+                _add(self.ready, position, lanes)
+            self.deferred, self.polling = {}, {}
+
+    def execute(self, block: Block, lanes: Lanes) -> None:
+        wave, budget = self.wave, self.wave.budget
+        if block.polling is not None and block.next is not None:
+            self.polling[block.position] = block
+            _add(self.deferred, block.next.position, lanes)
+            return
+        if block.is_collective and self.deferred and self.keeps_warps_together and not lanes.is_whole_warps:
+            lanes = self.hold_split_warps(block, lanes)
+            if not lanes.count:
+                return
+        wave.activate(lanes)
+        for operation in block.operations:
+            operation(wave)
+        budget.instructions += block.cost * len(lanes.warps)
+        budget.steps += block.cost
+        if budget.steps > budget.next_check:
+            budget.check()
+        if wave.report is not None:
+            wave.report.count_block(block, len(lanes.warps))
+        if block.gate is not None:
+            waiting = self.parked.pop(block.position, None)
+            self.try_gate(block, lanes | waiting if waiting else lanes)
+        elif block.jump is not None:
+            for target, group in block.jump(wave):
+                self.send(target, group)
+        else:
+            self.send(block.next, lanes)
+
+    def send(self, target: Block | None, lanes: Lanes) -> None:
+        if not lanes.count:
+            return
+        if target is None:
+            self.wave.live -= lanes
+            self.wave.events += 1
+        else:
+            _add(self.ready, target.position, lanes)
+
+    def try_gate(self, block: Block, lanes: Lanes) -> None:
+        assert block.gate is not None
+        self.wave.activate(lanes)
+        passed = lanes.where(block.gate(self.wave))
+        if passed is not lanes:
+            self.parked[block.position] = lanes - passed
+        if passed.count:
+            self.wave.events += 1
+            self.send(block.next, passed)
+
+    def hold_split_warps(self, block: Block, lanes: Lanes) -> Lanes:
+        """Defer the lanes whose warp has others still polling: a GPU reconverges it before a warp-wide instruction."""
+        behind = np.bitwise_or.reduce([group.warp_bits for group in self.deferred.values()]) != 0
+        held = lanes.where(behind.repeat(WARP))
+        if held.count:
+            _add(self.deferred, block.position, held)
+        return lanes - held
+
+    def polling_state(self) -> list[Array]:
+        """Everything that the deferred lanes' next round depends on, short of memory."""
+        state = [np.array(sorted(self.deferred)), *(self.deferred[key].mask for key in sorted(self.deferred))]
+        for latch in self.polling.values():
+            slots = {register.slot for site in latch.polling or () for register in written_and_read(site)[0]}
+            lasting = [self.wave.registers[slot] for slot in slots if slot >= self.wave.program.temporaries]
+            state += [register.view(f"u{register.itemsize}") for register in lasting]
+        return state
+
+    def deadlock(self) -> DeadlockError:
+        wave = self.wave
+        waits = [(self.blocks[position].instructions[-1], lanes) for position, lanes in self.parked.items()]
+        for latch in self.polling.values():
+            assert latch.next is not None
+            waits.append((next(filter(is_poll, latch.polling or ())), self.deferred[latch.next.position]))
+        lines = ["deadlock: every thread that has not exited waits for something that cannot happen"]
+        for site, lanes in waits:
+            first = wave.geometry.describe(lanes.index[0])
+            who = first if lanes.count == 1 else f"{first} and {lanes.count - 1} more"
+            lines.append(f"  {who}: {site.describe()}")
+        for part in wave.parts.values():
+            lines += [f"  {line}" for line in getattr(part, "unfinished", list)()[:8]]
+        return DeadlockError("\n".join(lines))
