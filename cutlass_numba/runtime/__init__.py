@@ -2,7 +2,41 @@
 
 from cutlass_numba.runtime.adapters import as_array, is_array, register
 from cutlass_numba.runtime.array import Array, Framework
+from cutlass_numba.runtime.backend import Backend, Call, Launch
 from cutlass_numba.runtime.device_array import DeviceArray
+from cutlass_numba.runtime.disk_cache import cache_dir
 from cutlass_numba.runtime.driver import gpu_available
+from cutlass_numba.runtime.kernel import Kernel, Resources, build, clear_cache, compile_count
+from cutlass_numba.runtime.selection import resolve_target, select_backend
+from cutlass_numba.runtime.settings import Options, current_options, options
+from cutlass_numba.runtime.user_kernel import JitKernel, jit, tensor_map
+from cutlass_numba.runtime.values import Slot, TensorMap
 
-__all__ = ["Array", "DeviceArray", "Framework", "as_array", "gpu_available", "is_array", "register"]
+__all__ = [
+    "Array",
+    "Backend",
+    "Call",
+    "DeviceArray",
+    "Framework",
+    "JitKernel",
+    "Kernel",
+    "Launch",
+    "Options",
+    "Resources",
+    "Slot",
+    "TensorMap",
+    "as_array",
+    "build",
+    "cache_dir",
+    "clear_cache",
+    "compile_count",
+    "current_options",
+    "gpu_available",
+    "is_array",
+    "jit",
+    "options",
+    "register",
+    "resolve_target",
+    "select_backend",
+    "tensor_map",
+]

@@ -85,6 +85,8 @@ class Framework:
 
     #: The framework has no stream that we can join, so a call must finish before it returns.
     synchronous = False
+    #: `empty` draws on a stream-ordered pool, so it is quick enough for workspace.
+    has_pool = False
 
     def claims(self, obj: Any) -> bool:
         """Whether `obj` is of this kind. The answer is remembered for its type."""

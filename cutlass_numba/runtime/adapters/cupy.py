@@ -19,6 +19,8 @@ class _Stream:
 
 
 class CuPy(Framework):
+    has_pool = True
+
     def claims(self, obj: Any) -> bool:
         return isinstance(obj, loaded_class("cupy", "ndarray"))
 

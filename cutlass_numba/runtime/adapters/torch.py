@@ -12,6 +12,8 @@ from cutlass_numba.runtime.array import Array, Framework, element_strides, eleme
 class Torch(Framework):
     """Tensors with a lazy conjugate or negative bit are resolved into a copy."""
 
+    has_pool = True
+
     def __init__(self) -> None:
         self._torch: Any = None
         self._ours: dict[Any, DType] = {}

@@ -1,0 +1,63 @@
+"""Defaults for a block of code."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from numbers import Real
+
+from cutlass_numba.errors import ConfigError
+from cutlass_numba.target import Target, target_named
+
+BACKENDS = ("gpu", "emulator")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The defaults in force. None leaves a choice to the library."""
+
+    backend: str | None = None
+    arch: str | Target | None = None
+    max_instructions: float | None = None
+
+
+_current = ContextVar("cutlass_numba_options", default=Options())  # noqa: B039 (it is frozen)
+
+
+def current_options() -> Options:
+    """The options of the innermost `options` block of this thread or task."""
+    return _current.get()
+
+
+def check_backend(name: object, called: str = "backend") -> None:
+    if name not in BACKENDS:
+        raise ConfigError(f"{called}={name!r} is not a back end; use 'gpu' or 'emulator'")
+
+
+@contextlib.contextmanager
+def options(
+    *, backend: str | None = None, arch: str | Target | None = None, max_instructions: float | None = None
+) -> Iterator[Options]:
+    """Sets defaults for a `with` block, in this thread or task. Blocks nest, and a call's own arguments win.
+
+    `backend` is "gpu" or "emulator". `arch` is the newest generation whose instructions kernels may use.
+    `max_instructions` replaces the emulator's limit on one launch, and `math.inf` lifts it.
+    """
+    changed = _current.get()
+    if backend is not None:
+        check_backend(backend)
+        changed = dataclasses.replace(changed, backend=backend)
+    if arch is not None:
+        target_named(arch)
+        changed = dataclasses.replace(changed, arch=arch)
+    if max_instructions is not None:
+        if not isinstance(max_instructions, Real) or not 0 < max_instructions <= math.inf:
+            raise ConfigError(f"max_instructions={max_instructions!r} is not a limit; give a positive number")
+        changed = dataclasses.replace(changed, max_instructions=max_instructions)
+    token = _current.set(changed)
+    try:
+        yield changed
+    finally:
+        _current.reset(token)

@@ -1,0 +1,234 @@
+"""`jit`: a user's kernel, launched as Numba's are, on either back end."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cutlass_numba import dtypes
+from cutlass_numba.compiler import ArrayParameter, Component, Parameter, TensorMapParameter
+from cutlass_numba.compiler.trees import parts, with_parts
+from cutlass_numba.errors import CompileError, ConfigError, DTypeError, ShapeError
+from cutlass_numba.runtime.adapters import as_array, is_array
+from cutlass_numba.runtime.array import Array
+from cutlass_numba.runtime.backend import Backend, Dims, Launch
+from cutlass_numba.runtime.fingerprint import fingerprint
+from cutlass_numba.runtime.kernel import Kernel, Resources, build, remember
+from cutlass_numba.runtime.selection import resolve_target, select_backend
+from cutlass_numba.runtime.values import ArrayValue, Slot, TensorMap, flatten
+from cutlass_numba.target import Target
+
+_MAX_MEMOISED = 256
+_PYTHON_NUMBERS = {bool: dtypes.boolean, int: dtypes.int64, float: dtypes.float64, complex: dtypes.complex128}
+
+
+@dataclass(frozen=True, eq=False)
+class Tiled:
+    """An array that a kernel receives as a TMA descriptor. See `tensor_map`."""
+
+    array: Any
+    box: tuple[int, ...]
+    swizzle_bytes: int
+
+
+def tensor_map(array: Any, box: tuple[int, ...], swizzle_bytes: int = 0) -> Tiled:
+    """Passes `array` to a `jit` kernel as a TMA descriptor that moves tiles of shape `box`.
+
+    `box` is in the array's own order of axes, of which the last must be contiguous. In the kernel, TMA takes
+    coordinates the other way round, innermost first.
+    """
+    return Tiled(array, tuple(box), swizzle_bytes)
+
+
+def _order(array: Array) -> str:
+    """Numba's name for the array's layout."""
+    for order, step in ("C", -1), ("F", 1):
+        expected = 1
+        for extent, stride in zip(array.shape[::step], array.strides[::step], strict=True):
+            if extent > 1 and stride != expected:
+                break
+            expected *= extent
+        else:
+            return order
+    return "A"
+
+
+class _Arguments:
+    """A launch's arguments, split into what the code depends on (`template`) and what fills its slots."""
+
+    def __init__(self, given: tuple[Any, ...], names: list[str]) -> None:
+        self.values: list[Any] = []
+        self.arrays: list[Array] = []
+        self.address_slots: list[int] = []
+        self.signature: list[Any] = []  # hashable, and equal only for templates that give the same launch
+        labels = [*names, *(f"argument {position}" for position in range(len(names), len(given)))]
+        self.template = tuple([self._argument(value, name) for value, name in zip(given, labels, strict=False)])
+
+    def _argument(self, value: Any, name: str) -> Any:
+        if isinstance(value, list):
+            raise DTypeError(f"{name} is a list, which a kernel cannot take; pass an array or a tuple")
+        start = len(self.signature)
+        template = self._split(value, name, numbers_vary=True)
+        if not isinstance(template, Parameter | ArrayParameter | TensorMapParameter):
+            self.signature.insert(start, fingerprint(template).digest)
+        return template
+
+    def _slot(self, value: Any) -> Slot:
+        self.values.append(value)
+        return Slot(len(self.values) - 1)
+
+    def _split(self, value: Any, name: str, numbers_vary: bool) -> Any:
+        if isinstance(value, Tiled):
+            return self._tensor_map(value, name)
+        if isinstance(value, Parameter | ArrayParameter | TensorMapParameter):
+            self.signature.append(repr(value) + repr([getattr(item, "value", item) for item in flatten((value,))]))
+            return value
+        if isinstance(value, tuple | Component):
+            vary = numbers_vary and isinstance(value, tuple)
+            return with_parts(value, [self._split(part, name, vary) for part in parts(value)])
+        if is_array(value):
+            return self._array(value, name)
+        if numbers_vary and (type(value) in _PYTHON_NUMBERS or isinstance(value, np.generic)):
+            dtype = _PYTHON_NUMBERS[type(value)] if type(value) in _PYTHON_NUMBERS else dtypes.as_dtype(value.dtype)
+            self.signature.append(dtype)
+            return Parameter(dtype, self._slot(value))
+        return value
+
+    def _address(self, value: Any, name: str) -> tuple[Array, Slot]:
+        array = as_array(value, name)
+        if array.masked:
+            raise DTypeError(f"{name} is a masked array, and a kernel would ignore the mask; pass {name}.filled(...)")
+        self.arrays.append(array)
+        self.address_slots.append(len(self.values))
+        return array, self._slot(0)
+
+    def _array(self, value: Any, name: str) -> ArrayParameter:
+        array, address = self._address(value, name)
+        shape = [self._slot(extent) for extent in array.shape]
+        strides = [self._slot(stride * array.dtype.itemsize) for stride in array.strides]
+        kind = array.dtype, array.ndim, _order(array)
+        self.signature.append(kind)
+        return ArrayParameter(*kind, ArrayValue(address, shape, strides, self._slot(array.size)))
+
+    def _tensor_map(self, tiled: Tiled, name: str) -> TensorMapParameter:
+        array, address = self._address(tiled.array, name)
+        if array.ndim and array.shape[-1] > 1 and array.strides[-1] != 1:
+            raise ShapeError(f"TMA needs a contiguous last axis, but {name} has strides {array.strides}; transpose it")
+        outer = list(zip(array.shape, array.strides, strict=True))[-2::-1]
+        strides = tuple(stride * array.dtype.itemsize if extent > 1 else 0 for extent, stride in outer)
+        described = TensorMap(array.dtype, address, array.shape[::-1], strides, tiled.box[::-1], tiled.swizzle_bytes)
+        self.signature.append(described)
+        return TensorMapParameter(described)
+
+
+class _Geometry(NamedTuple):
+    grid: Any
+    block: Any
+    shared_bytes: int
+
+
+class JitKernel:
+    """What `jit` returns. Launch it as `kernel[grid, block](*args)`."""
+
+    def __init__(self, function: Any, max_threads: int | None, min_blocks: int | None, cluster: Dims) -> None:
+        if not callable(function) or isinstance(function, type):
+            raise CompileError(f"jit needs a function, got {function!r}; write @cn.jit or @cn.jit(max_threads=...)")
+        self.function, self.max_threads, self.min_blocks, self.cluster = function, max_threads, min_blocks, cluster
+        self.py_func = getattr(function, "py_func", function)
+        functools.update_wrapper(self, self.py_func, updated=())
+        self._name = getattr(self.py_func, "__name__", type(function).__name__)
+        self._signature = inspect.signature(self.py_func)
+        declared = self._signature.parameters.values()
+        self._names = [parameter.name for parameter in declared if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+        self._kernels: dict[Any, Kernel] = {}
+        self._launches: dict[Any, Launch] = {}
+
+    def __repr__(self) -> str:
+        return f"<jit kernel {self._name}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        raise ConfigError(f"{self._name} is a kernel, and needs a grid: launch it as {self._name}[grid, block](...)")
+
+    def __getitem__(self, configuration: Any) -> Callable[..., None]:
+        if not isinstance(configuration, tuple) or not 2 <= len(configuration) <= 4:
+            raise ConfigError(
+                f"{self._name}[{configuration!r}] is not a launch; write [grid, block] or "
+                "[grid, block, stream, shared_bytes]"
+            )
+        grid, block, stream, shared_bytes = *configuration, *(None, 0)[len(configuration) - 2 :]
+        grid, block = (tuple(dims) if isinstance(dims, list) else dims for dims in (grid, block))
+        # As in Numba, 0 is how one skips the stream to give the shared memory.
+        stream = None if isinstance(stream, int) and stream == 0 else stream
+        return functools.partial(self._launch, _Geometry(grid, block, shared_bytes), stream)
+
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+        if kwargs or len(args) != len(self._names):
+            try:
+                bound = self._signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise DTypeError(f"{self._name}{self._signature} was given {len(args)} arguments: {error}") from None
+            bound.apply_defaults()
+            if bound.kwargs:
+                raise DTypeError(f"{self._name} has keyword-only parameters, which a kernel cannot take; drop the *")
+            args = bound.args
+        return _Arguments(args, self._names)
+
+    def _kernel(self, arguments: _Arguments, target: Target) -> Kernel:
+        key = target, *arguments.signature
+        kernel = self._kernels.get(key)
+        if kernel is None or not kernel.is_current():
+            bounds: dict[str, Any] = {"max_threads": self.max_threads, "min_blocks": self.min_blocks}
+            kernel = build(self.function, arguments.template, target, name=self._name, **bounds)
+            self._kernels.pop(key, None)
+            remember(self._kernels, key, kernel, _MAX_MEMOISED)
+        return kernel
+
+    def _launch(self, geometry: _Geometry, stream: Any, /, *args: Any, **kwargs: Any) -> None:
+        arguments = self._arguments(args, kwargs)
+        backend = select_backend(None, arguments.arrays)
+        kernel = self._kernel(arguments, resolve_target(None, backend))
+        launch = self._launches.get((backend, kernel, geometry)) or self._prepare(backend, kernel, geometry, arguments)
+        with backend.call(arguments.arrays, stream) as call:
+            for slot, array in zip(arguments.address_slots, arguments.arrays, strict=True):
+                arguments.values[slot] = call.update(array) if array.writable else call.read(array)
+            call.launch(launch, arguments.values)
+
+    def _prepare(self, backend: Backend, kernel: Kernel, geometry: _Geometry, arguments: _Arguments) -> Launch:
+        grid, block, shared_bytes = geometry
+        launch = backend.prepare(
+            kernel, grid, block, arguments.template, cluster=self.cluster, shared_bytes=shared_bytes
+        )
+        return remember(self._launches, (backend, kernel, geometry), launch, _MAX_MEMOISED)
+
+    def _compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kernel:
+        arguments = self._arguments(args, kwargs)
+        return self._kernel(arguments, resolve_target(None, select_backend(None, arguments.arrays)))
+
+    def ptx(self, /, *args: Any, **kwargs: Any) -> str:
+        """The PTX that a launch with these arguments would run."""
+        return self._compiled(args, kwargs).ptx
+
+    def resources(self, /, *args: Any, **kwargs: Any) -> Resources:
+        """The registers, static shared memory and spills of that kernel, from the assembler."""
+        return self._compiled(args, kwargs).resources()
+
+
+def jit(
+    function: Any = None, /, *, max_threads: int | None = None, min_blocks: int | None = None, cluster: Dims = 1
+) -> Any:
+    """Makes a kernel of a function, a callable component, or a kernel that `numba.cuda.jit` has decorated.
+
+    It launches as `kernel[grid, block](*args)` or `kernel[grid, block, stream, shared_bytes](*args)`. Arrays of any
+    framework, numbers and tuples of them are run-time arguments; host arrays are written back. Components and other
+    objects are compile-time constants, apart from the arrays in a component's fields.
+
+    `max_threads` and `min_blocks` are CUDA's launch bounds, and `cluster` is the shape of a cluster of blocks.
+    """
+    if function is None:
+        return functools.partial(jit, max_threads=max_threads, min_blocks=min_blocks, cluster=cluster)
+    if isinstance(function, JitKernel):
+        function = function.function
+    return JitKernel(function, max_threads, min_blocks, cluster)

@@ -1,0 +1,139 @@
+"""The values of a kernel's parameters: fixed when a launch is prepared, or filled in by each call."""
+
+import math
+import operator
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cutlass_numba import dtypes
+from cutlass_numba.compiler import ArrayParameter, Parameter, leaves
+from cutlass_numba.dtypes import DType
+from cutlass_numba.errors import ConfigError, DTypeError, ShapeError
+
+TMA_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A value that each call gives: `values[index] + offset`."""
+
+    index: int
+    offset: int = 0
+
+
+def resolve(value: Any, values: Sequence[Any]) -> Any:
+    """`value`, or what this call gave for it."""
+    if type(value) is not Slot:
+        return value
+    return values[value.index] + value.offset if value.offset else values[value.index]
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """What a TMA descriptor says. Axes come innermost first, and `strides_bytes` omits that axis, which is dense."""
+
+    dtype: DType
+    address: int | Slot
+    shape: tuple[int, ...]
+    strides_bytes: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle_bytes: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", dtypes.as_dtype(self.dtype))
+        for name in "shape", "strides_bytes", "box":
+            object.__setattr__(self, name, tuple(map(operator.index, getattr(self, name))))
+        if self.dtype in dtypes.SUB_BYTE or self.dtype.itemsize > 8:
+            raise DTypeError(f"TMA moves elements of 1 to 8 bytes, not {self.dtype}; describe them as bytes or words")
+        for holds, rule in self._rules():
+            if not holds:
+                raise ShapeError(f"TMA needs {rule}, but got {self}; repack the array or choose another box")
+
+    def _rules(self) -> Iterator[tuple[bool, str]]:
+        """The driver's rules, which it would report only as an invalid value."""
+        rank = len(self.shape)
+        yield 1 <= rank <= 5, "1 to 5 axes"
+        yield len(self.box) == len(self.strides_bytes) + 1 == rank, "a box side for each axis, and one stride fewer"
+        yield all(1 <= extent <= 2**32 for extent in self.shape), "extents from 1 to 2^32"
+        aligned = all(0 <= stride < 2**40 and stride % TMA_ALIGNMENT == 0 for stride in self.strides_bytes)
+        yield aligned, "strides that are multiples of 16 bytes, from 0 to 2^40"
+        yield all(1 <= side <= 256 for side in self.box), "box sides from 1 to 256"
+        row_bytes = self.box[0] * self.dtype.itemsize
+        yield row_bytes % TMA_ALIGNMENT == 0, "a box whose innermost side is a multiple of 16 bytes"
+        yield self.swizzle_bytes in (0, 32, 64, 128), "a swizzle of 0, 32, 64 or 128 bytes"
+        yield row_bytes <= (self.swizzle_bytes or row_bytes), "a box whose innermost side fits in the swizzle"
+
+    def address_for(self, values: Sequence[Any]) -> int:
+        address = int(resolve(self.address, values))
+        if address % TMA_ALIGNMENT:
+            raise ShapeError(f"TMA needs an array that starts at a multiple of 16 bytes, not {address:#x}; pass a copy")
+        return address
+
+
+class ArrayValue(NamedTuple):
+    """The value of an `ArrayParameter`. Any of its numbers may be a `Slot`, provided that `size` is then given."""
+
+    address: Any
+    shape: Sequence[Any]
+    strides_bytes: Sequence[Any]
+    size: Any = None
+
+
+class Scalar(NamedTuple):
+    """One number among the kernel's PTX parameters. `encode(resolve(value, values))` gives its bytes."""
+
+    dtype: DType
+    value: Any
+    encode: Callable[[Any], bytes]
+
+
+def _encoder(dtype: DType) -> Callable[[Any], bytes]:
+    pack = struct.Struct(dtype.char).pack if dtype.char in "?bBhHiIlLqQfd" else None
+
+    def encode(value: Any) -> bytes:
+        if pack is not None:
+            try:
+                return pack(value)
+            except (struct.error, OverflowError):
+                pass
+        if dtypes.is_float(dtype):
+            with np.errstate(over="ignore"):
+                return np.array(float(value)).astype(dtype).tobytes()
+        limits = np.iinfo(dtype)
+        if not (limits.min <= value <= limits.max and value == int(value)):
+            raise ConfigError(f"{value!r} does not fit a kernel parameter of type {dtype}; use a wider type")
+        return np.array(int(value), dtype).tobytes()
+
+    return encode
+
+
+_ENCODERS = {dtype: _encoder(dtype) for dtype in dtypes.BY_NAME.values()}
+
+
+def _scalars(dtype: DType, value: Any) -> list[Scalar]:
+    if not dtypes.is_complex(dtype):
+        return [Scalar(dtype, value, _ENCODERS[dtype])]
+    encode = _ENCODERS[np.finfo(dtype).dtype]
+    return [Scalar(dtype, value, lambda z: encode(z.real)), Scalar(dtype, value, lambda z: encode(z.imag))]
+
+
+def flatten(arguments: tuple[Any, ...]) -> list[Scalar | TensorMap]:
+    """One entry for each of the kernel's parameters in PTX."""
+    flat: list[Scalar | TensorMap] = []
+    for position, leaf in enumerate(leaves(arguments)):
+        value = leaf.value
+        if value is None:
+            raise ConfigError(f"kernel parameter {position}, {leaf}, has no value; give it a number or a Slot")
+        if isinstance(leaf, Parameter):
+            flat += _scalars(leaf.dtype, value)
+        elif isinstance(leaf, ArrayParameter):
+            size = math.prod(value.shape) if value.size is None else value.size
+            for word in 0, 0, size, leaf.dtype.itemsize, value.address, *value.shape, *value.strides_bytes:
+                flat += _scalars(dtypes.int64, word)
+        else:
+            flat.append(value)
+    return flat
