@@ -1,5 +1,6 @@
 """Moving tiles: thread maps, tile iterators, loaders and transposes."""
 
+from cutlass_numba.transform.loader import AsyncLoader, RegisterLoader, RegularTileIterator, TransposingLoader
 from cutlass_numba.transform.thread_map import (
     PitchLinear2DThreadTileStripminedThreadMap,
     PitchLinearStripminedThreadMap,
@@ -15,8 +16,13 @@ from cutlass_numba.transform.thread_map_warp import (
     PitchLinearWarpStripedThreadMap,
     TransposePitchLinearThreadMap,
 )
+from cutlass_numba.transform.tile_iterator import GlobalOperand, PredicatedTileIterator
+from cutlass_numba.transform.tma_loader import TmaLoader
+from cutlass_numba.transform.transpose import Transpose
 
 __all__ = [
+    "AsyncLoader",
+    "GlobalOperand",
     "OutputTileShape",
     "OutputTileThreadMap",
     "PitchLinear2DThreadTileStripminedThreadMap",
@@ -25,8 +31,14 @@ __all__ = [
     "PitchLinearTilePolicyStripminedThreadStrided",
     "PitchLinearWarpRakedThreadMap",
     "PitchLinearWarpStripedThreadMap",
+    "PredicatedTileIterator",
+    "RegisterLoader",
+    "RegularTileIterator",
     "ThreadMap",
+    "TmaLoader",
+    "Transpose",
     "TransposePitchLinearThreadMap",
     "TransposePitchLinearThreadMap2DThreadTile",
     "TransposePitchLinearThreadMapSimt",
+    "TransposingLoader",
 ]

@@ -1,0 +1,179 @@
+"""The threadblock level of the multiply: main loops in which every warp both loads and multiplies."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any
+
+from cutlass_numba.arch.async_copy import cp_async_commit, cp_async_wait
+from cutlass_numba.arch.warp import WARP_THREADS
+from cutlass_numba.compiler import Component, Fragment, Pointer, cuda, device_function, rolled, select, unroll
+from cutlass_numba.errors import ConfigError
+from cutlass_numba.threadblock.storage import SharedStorage
+from cutlass_numba.transform.loader import TileLoader
+from cutlass_numba.warp.accumulator import Accumulator, AccumulatorLayout
+
+
+def warp_counts(threadblock: tuple[int, ...], warp: tuple[int, ...]) -> tuple[int, int, int]:
+    """How many warp tiles make a threadblock's, along each axis."""
+    if any(whole % part for whole, part in zip(threadblock, warp, strict=True)):
+        raise ConfigError(f"threadblock={threadblock} must be a multiple of warp={warp} along every axis")
+    return threadblock[0] // warp[0], threadblock[1] // warp[1], threadblock[2] // warp[2]
+
+
+@dataclass(frozen=True)
+class MmaBase(Component):
+    """What the main loops share. `warp` is an `MmaSimt` or an `MmaTensorOp`, or anything that acts like one.
+
+    Warps divide the tile along M first, then N, then K. Those that differ only along K (sliced-K) each end with a
+    partial sum, which the epilogue adds up.
+    """
+
+    loader_a: TileLoader
+    loader_b: TileLoader
+    warp: Any
+    stages: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.loader_a.shape[0], self.loader_b.shape[0], self.loader_a.shape[1]
+
+    @cached_property
+    def warps(self) -> tuple[int, int, int]:
+        return warp_counts(self.shape, self.warp.shape)
+
+    @property
+    def threads(self) -> int:
+        return WARP_THREADS * prod(self.warps)
+
+    @property
+    def layout(self) -> AccumulatorLayout:
+        return self.warp.layout
+
+    @cached_property
+    def stage(self) -> SharedStorage:
+        return SharedStorage((self.loader_a.tile.size_bytes, self.loader_b.tile.size_bytes))
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.stage.stride_bytes
+
+    @property
+    def is_async(self) -> bool:
+        return self.loader_a.is_async or self.loader_b.is_async
+
+    @device_function
+    def warp_origin(self) -> tuple[Any, Any, Any]:
+        """The (m, n, k) at which this warp's part of the tile starts."""
+        warp, (down, across, slices), shape = cuda.threadIdx.x // WARP_THREADS, self.warps, self.warp.shape
+        k = warp // (down * across) * shape[2] if slices > 1 else 0
+        return warp % down * shape[0], warp // down % across * shape[1], k
+
+    @device_function
+    def start_copy(self, a: Any, b: Any, stage: Pointer) -> tuple:
+        to_a, to_b = self.stage.buffers(stage)
+        return self.loader_a.start(a, to_a), self.loader_b.start(b, to_b)
+
+    @device_function
+    def finish_copy(self, pending: tuple, stage: Pointer) -> None:
+        to_a, to_b = self.stage.buffers(stage)
+        self.loader_a.finish(pending[0], to_a)
+        self.loader_b.finish(pending[1], to_b)
+        if self.is_async:
+            cp_async_commit()
+
+    @device_function
+    def wait_for_tiles(self, in_flight: int) -> None:
+        """Waits until all but the last `in_flight` copies have landed, and every warp has come this far."""
+        if self.is_async:
+            cp_async_wait(in_flight)
+        cuda.syncthreads()
+
+    @device_function
+    def lane_origins(self) -> tuple[Any, Any]:
+        m, n, k = self.warp_origin()
+        return self.warp.a.origin(m, k), self.warp.b.origin(n, k)
+
+    @device_function
+    def read(self, stage: Pointer, origins: tuple, k: int) -> tuple[Fragment, Fragment]:
+        """The warp's fragments of A and B for one step along K."""
+        from_a, from_b = self.stage.buffers(stage)
+        return self.warp.a.load(from_a, origins[0], k), self.warp.b.load(from_b, origins[1], k)
+
+    @device_function
+    def zeros(self) -> Accumulator:
+        return Accumulator(self.layout, self.layout.zeros(), self.warp_origin()[:2])
+
+    def accumulate(self, accumulator: Accumulator, shared: Pointer, a: Any, b: Any, k_tiles: Any) -> None:
+        """As `run`, but adds to `accumulator`."""
+        raise NotImplementedError
+
+    @device_function
+    def run(self, shared: Pointer, a: Any, b: Any, k_tiles: Any) -> Accumulator:
+        """The product of the next `k_tiles` tiles of the iterators `a` and `b`.
+
+        It uses `shared_bytes` at `shared`, which are free again when it returns. It may take up to `stages - 1`
+        more tiles from the iterators, whose guards must keep those reads in bounds.
+        """
+        accumulator = self.zeros()
+        self.accumulate(accumulator, shared, a, b, k_tiles)
+        return accumulator
+
+
+@dataclass(frozen=True)
+class MmaSingleStage(MmaBase):
+    """One buffer: load a tile, multiply it, and repeat. Only other blocks on the multiprocessor hide the wait."""
+
+    stages: int = 1
+
+    @device_function
+    def accumulate(self, accumulator: Accumulator, shared: Pointer, a: Any, b: Any, k_tiles: Any) -> None:
+        origins = self.lane_origins()
+        for _ in rolled(k_tiles):
+            self.finish_copy(self.start_copy(a, b, shared), shared)
+            self.wait_for_tiles(0)
+            for k in unroll(0, self.warp.shape[2], self.warp.k_step):
+                self.warp.multiply(accumulator.registers, *self.read(shared, origins, k))
+            cuda.syncthreads()
+
+
+@dataclass(frozen=True)
+class MmaMultistage(MmaBase):
+    """A ring of buffers: later tiles are on their way while one is multiplied.
+
+    Fragments are read one step ahead too, so the one barrier of each tile comes before its last step, not after.
+    """
+
+    def __post_init__(self) -> None:
+        if self.stages < 2:
+            raise ConfigError(f"a pipeline needs at least 2 stages, not {self.stages}; use MmaSingleStage")
+
+    @device_function
+    def accumulate(self, accumulator: Accumulator, shared: Pointer, a: Any, b: Any, k_tiles: Any) -> None:
+        stride, step, depth = self.stage.stride_bytes, self.warp.k_step, self.warp.shape[2]
+        for first in rolled(self.stages - 1):
+            stage = shared.offset_bytes(first * stride)
+            self.finish_copy(self.start_copy(a, b, stage), stage)
+        self.wait_for_tiles(self.stages - 2)
+
+        reading, writing, last = 0, (self.stages - 1) * stride, (self.stages - 1) * stride
+        origins = self.lane_origins()
+        fragments = self.read(shared, origins, 0)
+        for _ in rolled(k_tiles):
+            pending = self.start_copy(a, b, shared.offset_bytes(writing))
+            for k in unroll(step, depth + step, step):
+                if k == depth:
+                    self.finish_copy(pending, shared.offset_bytes(writing))
+                    self.wait_for_tiles(self.stages - 2)
+                    reading, writing = select(reading == last, 0, reading + stride), reading
+                upcoming = self.read(shared.offset_bytes(reading), origins, k % depth)
+                self.warp.multiply(accumulator.registers, *fragments)
+                fragments = upcoming
+        self.wait_for_tiles(0)
+
+
+@dataclass(frozen=True)
+class MmaPipelined(MmaMultistage):
+    """Two buffers: tile k + 1 waits in registers while tile k is multiplied."""
+
+    stages: int = 2

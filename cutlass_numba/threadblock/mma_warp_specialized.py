@@ -1,0 +1,150 @@
+"""Hopper's main loop: one thread feeds a ring of stages by TMA, and warpgroups multiply them by `wgmma`."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from cutlass_numba.arch.warp import WARP_THREADS, WARPGROUP_WARPS
+from cutlass_numba.arch.wgmma import pin_registers, wgmma_wait
+from cutlass_numba.compiler import Component, Fragment, Pointer, device_function, rolled, unroll
+from cutlass_numba.errors import ConfigError
+from cutlass_numba.threadblock.mma import warp_counts
+from cutlass_numba.threadblock.pipeline import PipelineState, TmaPipeline
+from cutlass_numba.threadblock.storage import SWIZZLE_ALIGNMENT, SharedStorage
+from cutlass_numba.transform.tma_loader import TmaLoader, TmaTensor
+from cutlass_numba.warp.accumulator import Accumulator, AccumulatorLayout
+from cutlass_numba.warp.warpgroup_mma import WARP_ROWS, WarpgroupMma
+
+
+@dataclass(frozen=True)
+class MmaWarpSpecialized(Component):
+    """The two halves of the main loop, `produce` and `consume`, which different warps run at once.
+
+    The blocks of a cluster's row share each tile of A, and those of a column each tile of B. With `promote`, each
+    tile's product is formed apart and then added on ordinary cores: `wgmma` on fp8 keeps fewer bits than float32.
+    """
+
+    loader_a: TmaLoader
+    loader_b: TmaLoader
+    warpgroup: WarpgroupMma
+    stages: int
+    promote: bool = False
+
+    def __post_init__(self) -> None:
+        if self.warpgroups[2] != 1:
+            raise ConfigError(f"with wgmma, warp={self.warpgroup.shape} must have the K of threadblock={self.shape}")
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.loader_a.shape[0], self.loader_b.shape[0], self.loader_a.shape[1]
+
+    @property
+    def cluster(self) -> tuple[int, int]:
+        return self.loader_b.sharers, self.loader_a.sharers
+
+    @cached_property
+    def warpgroups(self) -> tuple[int, int, int]:
+        return warp_counts(self.shape, self.warpgroup.shape)
+
+    @property
+    def consumer_warps(self) -> int:
+        return WARPGROUP_WARPS * self.warpgroups[0] * self.warpgroups[1]
+
+    @property
+    def threads(self) -> int:
+        """Those that multiply, which are the block's first."""
+        return WARP_THREADS * self.consumer_warps
+
+    @property
+    def layout(self) -> AccumulatorLayout:
+        return self.warpgroup.layout
+
+    @cached_property
+    def stage(self) -> SharedStorage:
+        return SharedStorage((self.loader_a.tile.size_bytes, self.loader_b.tile.size_bytes), SWIZZLE_ALIGNMENT)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.stage.stride_bytes
+
+    @device_function
+    def pipeline(self, barriers: Pointer, rank: Any) -> TmaPipeline:
+        blocks = self.cluster[0] * self.cluster[1]
+        return TmaPipeline(self.stages, self.consumer_warps, blocks, barriers, rank - rank % blocks)
+
+    @device_function
+    def warpgroup_origin(self, warp: Any) -> tuple[Any, Any]:
+        group, (down, across, _), shape = warp // WARPGROUP_WARPS, self.warpgroups, self.warpgroup.shape
+        return group % down * shape[0], group // down % across * shape[1]
+
+    @device_function
+    def warp_origin(self, warp: Any) -> tuple[Any, Any]:
+        """The first (row, column) of the tile that `warp` holds."""
+        row, column = self.warpgroup_origin(warp)
+        return row + warp % WARPGROUP_WARPS * WARP_ROWS, column
+
+    @device_function
+    def produce(
+        self, shared: Pointer, ring: TmaPipeline, state: PipelineState, a: TmaTensor, b: TmaTensor, work: Any, rank: Any
+    ) -> None:
+        """Loads the tiles of `work`, each as soon as a stage is free. One thread runs this."""
+        down, across = self.cluster
+        row, column = rank % down, rank // down % across
+        same_row = sum([1 << (i * down) for i in unroll(across)]) << (ring.first_rank + row)
+        same_column = ((1 << down) - 1) << (ring.first_rank + column * down)
+        batch_a, batch_b = a.batch_coord(work.batch), b.batch_coord(work.batch)
+        for k_tile in rolled(work.k_first, work.k_first + work.k_tiles):
+            full, k = ring.acquire(state, sum(self.stage.sizes_bytes)), k_tile * self.shape[2]
+            to_a, to_b = self.stage.buffers(shared.offset_bytes(state.stage * self.stage.stride_bytes))
+            self.loader_a.load(a, (work.row, k), batch_a, to_a, full, column, same_row)
+            self.loader_b.load(b, (work.column, k), batch_b, to_b, full, row, same_column)
+            state.advance()
+
+    @device_function
+    def multiply(self, registers: Fragment, shared: Pointer, stage: Any, warp: Any, accumulate: bool) -> None:
+        row, column = self.warpgroup_origin(warp)
+        a, b = self.stage.buffers(shared.offset_bytes(stage * self.stage.stride_bytes))
+        a, b = (
+            a.offset_bytes(self.warpgroup.a.distance_bytes(row, 0)),
+            b.offset_bytes(self.warpgroup.b.distance_bytes(column, 0)),
+        )
+        self.warpgroup.multiply(registers, a, b, accumulate)
+
+    @device_function
+    def consume(self, shared: Pointer, ring: TmaPipeline, state: PipelineState, warp: Any, k_tiles: Any) -> Accumulator:
+        """The product of the next `k_tiles` stages, of which there is at least one."""
+        registers = self.layout.zeros()
+        pin_registers(registers)
+        if self.promote or self.stages == 1:
+            self.consume_in_turn(registers, shared, ring, state, warp, k_tiles)
+        else:
+            previous = 0
+            for k in rolled(k_tiles):
+                ring.wait(state)
+                self.multiply(registers, shared, state.stage, warp, True)
+                wgmma_wait(1)  # this tile's instructions keep the tensor cores busy while the last one's is released
+                if k > 0:
+                    ring.release(previous)
+                previous = state.stage
+                state.advance()
+            wgmma_wait(0)
+            pin_registers(registers)
+            ring.release(previous)
+        return Accumulator(self.layout, registers, self.warp_origin(warp))
+
+    @device_function
+    def consume_in_turn(
+        self, registers: Fragment, shared: Pointer, ring: TmaPipeline, state: PipelineState, warp: Any, k_tiles: Any
+    ) -> None:
+        """Finishes each tile before it starts the next. Another warpgroup fills the gaps."""
+        product = self.layout.zeros() if self.promote else registers
+        for _ in rolled(k_tiles):
+            ring.wait(state)
+            self.multiply(product, shared, state.stage, warp, not self.promote)
+            wgmma_wait(0)
+            pin_registers(product)
+            ring.release(state.stage)
+            state.advance()
+            if self.promote:
+                for i in unroll(len(registers)):
+                    registers[i] += product[i]

@@ -1,0 +1,204 @@
+"""Tile loaders: all the threads of a block copy one tile of A or B from global to shared memory.
+
+A copy has two halves, so that a main loop can multiply between them. `start` reads global memory, and `finish`
+writes whatever `start` left in registers.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from cutlass_numba.arch.async_copy import CP_ASYNC_SIZES, cp_async
+from cutlass_numba.arch.memory import MAX_ACCESS_BYTES, global_load, global_load_partial, shared_store, words_in
+from cutlass_numba.compiler import Component, Fragment, Pointer, cuda, device_function, select, unroll
+from cutlass_numba.dtypes import DType, sizeof_bits
+from cutlass_numba.layout.swizzle import SharedTile
+from cutlass_numba.transform.thread_map import PitchLinearStripminedThreadMap
+from cutlass_numba.transform.tile_iterator import GlobalOperand, PredicatedTileIterator, bytes_in
+from cutlass_numba.transform.transpose import Transpose
+
+
+def power_of_two_in(number: int) -> int:
+    """The largest power of two that divides `number`."""
+    return number & -number
+
+
+@dataclass(frozen=True)
+class RegularTileIterator(Component):
+    """One thread's places in a tile in shared memory, which needs no guards."""
+
+    tile: SharedTile
+    data: Pointer
+    offset_bytes: Any
+
+    @device_function
+    def access(self, contiguous: int, strided: int) -> Pointer:
+        """The address of the element that far from the thread's origin."""
+        return self.data.offset_bytes(self.tile.step(self.offset_bytes, contiguous, strided))
+
+
+@dataclass(frozen=True)
+class TileLoader(Component):
+    """What the loaders share: the division of a tile among the threads.
+
+    `shape` is (M or N, K), and `k_major` says whether K is the contiguous axis in global memory.
+    """
+
+    dtype: DType
+    shape: tuple[int, int]
+    k_major: bool
+    threads: int
+    tile: SharedTile
+
+    is_async = False
+
+    @property
+    def element_bits(self) -> int:
+        return sizeof_bits(self.dtype)
+
+    @device_function
+    def pitch_linear(self, mn: Any, k: Any) -> tuple[Any, Any]:
+        """A pair as (contiguous, strided)."""
+        return (k, mn) if self.k_major else (mn, k)
+
+    @cached_property
+    def block(self) -> tuple[int, int]:
+        """The (contiguous, strided) elements that a thread takes at once: 16 bytes, unless that leaves threads idle."""
+        contiguous, strided = self.pitch_linear(*self.shape)
+        share = 1 << max(1, contiguous * strided // self.threads).bit_length() - 1
+        smallest = max(1, 8 * CP_ASYNC_SIZES[0] // self.element_bits)
+        return min(max(share, smallest), 8 * MAX_ACCESS_BYTES // self.element_bits, power_of_two_in(contiguous)), 1
+
+    @property
+    def access_bytes(self) -> int:
+        return self.block[0] * self.element_bits // 8
+
+    @cached_property
+    def thread_map(self) -> PitchLinearStripminedThreadMap:
+        """Covers the widest strip of the tile that is a power of two across, a block counting as one line."""
+        contiguous, strided = self.pitch_linear(*self.shape)
+        strip = power_of_two_in(contiguous), strided // self.block[1]
+        most = strip[0] // self.block[0] * power_of_two_in(strip[1])
+        return PitchLinearStripminedThreadMap(strip, min(1 << self.threads.bit_length() - 1, most), self.block[0])
+
+    @cached_property
+    def steps(self) -> tuple[tuple[int, int], ...]:
+        """How far from a thread's origin each of its blocks lies."""
+        (across, down), delta = self.thread_map.iterations, self.thread_map.delta
+        strips = range(0, self.pitch_linear(*self.shape)[0], self.thread_map.shape[0])
+        places = product(strips, range(down), range(across))
+        return tuple((strip + i * delta[0], j * delta[1] * self.block[1]) for strip, j, i in places)
+
+    @device_function
+    def takes_part(self) -> Any:
+        """False in the threads that a small tile leaves without work."""
+        return self.thread_map.threads == self.threads or cuda.threadIdx.x < self.thread_map.threads
+
+    @device_function
+    def thread_origin(self) -> tuple[Any, Any]:
+        """The (contiguous, strided) of this thread's first block."""
+        contiguous, line = self.thread_map.initial_offset(cuda.threadIdx.x)
+        return contiguous, line * self.block[1]
+
+    @device_function
+    def iterator(self, operand: GlobalOperand, origin: tuple, extent: tuple) -> PredicatedTileIterator:
+        """Starts at the tile whose first element is `origin`, in an operand of `extent`; both are (M or N, K)."""
+        first, size, own = self.pitch_linear(*origin), self.pitch_linear(*extent), self.thread_origin()
+        contiguous, strided = first[0] + own[0], first[1] + own[1]
+        pitch_bytes = np.int64(operand.pitch_bytes)
+        address = operand.data.address + strided * pitch_bytes + bytes_in(np.int64(contiguous), self.element_bits)
+        lines_left = select(self.takes_part(), size[1] - strided, 0)
+        delta = self.pitch_linear(0, self.shape[1])
+        return PredicatedTileIterator(self.element_bits, delta, pitch_bytes, address, size[0] - contiguous, lines_left)
+
+    @device_function
+    def destination(self, stage: Pointer, contiguous: Any, strided: Any) -> RegularTileIterator:
+        return RegularTileIterator(self.tile, stage, self.tile.offset_bytes(contiguous, strided))
+
+    def start(self, iterator: Any, stage: Pointer) -> Any:
+        """Begins to copy the iterator's tile to `stage`, and advances the iterator."""
+        raise NotImplementedError
+
+    def finish(self, pending: Any, stage: Pointer) -> None:
+        """Completes what `start` began, given what it returned."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class AsyncLoader(TileLoader):
+    """Copies by `cp.async`, so a tile in flight takes no registers."""
+
+    is_async = True
+
+    @device_function
+    def start(self, iterator: Any, stage: Pointer) -> None:
+        if self.takes_part():
+            destination = self.destination(stage, *self.thread_origin())
+            for step in self.steps:
+                source, valid_bytes = iterator.access(step[0], step[1], self.block[0])
+                cp_async(destination.access(*step), source, self.access_bytes, valid_bytes)
+        iterator.advance()
+
+    @device_function
+    def finish(self, pending: None, stage: Pointer) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class RegisterLoader(TileLoader):
+    """Copies through registers, where the data can be changed on its way."""
+
+    @device_function
+    def start(self, iterator: Any, stage: Pointer) -> Fragment:
+        size, count = self.access_bytes, words_in(self.access_bytes)
+        accesses = [
+            iterator.access(step[0], step[1] + line, self.block[0])
+            for step in self.steps
+            for line in unroll(self.block[1])
+        ]
+        words, cut = Fragment(np.uint32, count * len(accesses)), 0
+        for i, (source, valid_bytes) in enumerate(accesses):
+            words[i * count : (i + 1) * count] = global_load(source, size, valid_bytes == size)
+            cut |= valid_bytes % size
+        if size > self.element_bits // 8 and cut != 0:  # rare: the operand ends in the middle of an access
+            for i, (source, valid_bytes) in enumerate(accesses):
+                words[i * count : (i + 1) * count] = global_load_partial(source, size, valid_bytes)
+        iterator.advance()
+        return words
+
+    @device_function
+    def finish(self, pending: Fragment, stage: Pointer) -> None:
+        count, lines = words_in(self.access_bytes), self.block[1]
+        if self.takes_part():
+            for i, step in enumerate(self.steps):
+                block = [pending[j * count : (j + 1) * count] for j in unroll(i * lines, (i + 1) * lines)]
+                self.store(block, stage, step)
+
+    @device_function
+    def store(self, block: Any, stage: Pointer, step: tuple[int, int]) -> None:
+        """Writes one block, given as a fragment of words for each line."""
+        shared_store(self.destination(stage, *self.thread_origin()).access(*step), block[0], self.access_bytes)
+
+
+@dataclass(frozen=True)
+class TransposingLoader(RegisterLoader):
+    """Copies through registers into a tile whose contiguous axis is the operand's strided one.
+
+    With `lines` above 1, a thread takes that many lines of 4 bytes and turns them with `prmt`.
+    """
+
+    lines: int = 1
+
+    @cached_property
+    def block(self) -> tuple[int, int]:
+        return super().block if self.lines == 1 else (32 // self.element_bits, self.lines)
+
+    @device_function
+    def store(self, block: Any, stage: Pointer, step: tuple[int, int]) -> None:
+        contiguous, strided = self.thread_origin()
+        destination = self.destination(stage, strided, contiguous)
+        for i, line in enumerate(Transpose(self.element_bits, self.block)(block)):
+            shared_store(destination.access(step[1], step[0] + i), line, self.lines * self.element_bits // 8)

@@ -1,0 +1,67 @@
+"""Iterators that walk an operand in global memory, one tile of K at a time.
+
+A loader asks two things of an iterator, so any object that offers them can stand in for these:
+`access(contiguous, strided, elements)` gives the address and the readable bytes of a run of elements, counted from
+the thread's own origin in the current tile, and `advance()` moves to the next tile.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cutlass_numba import dtypes
+from cutlass_numba.compiler import Component, Pointer, device_function, mutable, select, unroll
+
+
+@device_function
+def bytes_in(elements: Any, element_bits: int) -> Any:
+    """The bytes that `elements` take, a partly filled last byte included."""
+    return elements * (element_bits // 8) if element_bits >= 8 else (elements * element_bits + 7) >> 3
+
+
+@dataclass(frozen=True)
+class GlobalOperand(Component):
+    """A or B in global memory: lines of contiguous elements that start at multiples of 16 bytes."""
+
+    data: Pointer
+    pitch_bytes: Any
+    batch_strides_bytes: tuple = ()
+
+    @device_function
+    def of_batch(self, batch: tuple) -> "GlobalOperand":
+        """The one matrix at the index `batch`."""
+        data = self.data
+        for axis in unroll(len(batch)):
+            data = data.offset_bytes(np.int64(batch[axis]) * self.batch_strides_bytes[axis])
+        return GlobalOperand(data, self.pitch_bytes)
+
+
+@dataclass
+class PredicatedTileIterator(Component):
+    """One thread's way through an operand. Nothing outside the operand is ever read."""
+
+    element_bits: int
+    delta: tuple[int, int]  # (contiguous, strided) from one tile to the next
+    pitch_bytes: Any
+    address: Any = mutable(np.int64, 0)
+    contiguous_left: int = mutable(np.int32, 0)
+    strided_left: int = mutable(np.int32, 0)
+
+    @device_function
+    def distance_bytes(self, contiguous: Any, strided: Any) -> Any:
+        return strided * self.pitch_bytes + bytes_in(contiguous, self.element_bits)
+
+    @device_function
+    def access(self, contiguous: int, strided: int, elements: int) -> tuple[Pointer, Any]:
+        """The address of a run of `elements`, and how many of its bytes lie inside the operand."""
+        inside = max(0, min(self.contiguous_left - contiguous, elements))
+        valid_bytes = select(strided < self.strided_left, bytes_in(inside, self.element_bits), 0)
+        return Pointer(dtypes.uint8, self.address + self.distance_bytes(contiguous, strided)), valid_bytes
+
+    @device_function
+    def advance(self) -> None:
+        """Moves to the next tile along K."""
+        self.address += self.distance_bytes(self.delta[0], self.delta[1])
+        self.contiguous_left -= self.delta[0]
+        self.strided_left -= self.delta[1]

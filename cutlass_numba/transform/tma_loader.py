@@ -1,0 +1,81 @@
+"""The tile loader for TMA: one thread copies a whole tile, and the blocks of a cluster share the work."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from cutlass_numba.arch.tma import MAX_BOX_EXTENT, tma_load
+from cutlass_numba.compiler import Component, Pointer, device_function, unroll
+from cutlass_numba.dtypes import DType, sizeof_bits
+from cutlass_numba.errors import ConfigError
+from cutlass_numba.layout.swizzle import SwizzledTile
+
+
+@dataclass(frozen=True)
+class TmaTensor(Component):
+    """A tensor map over (contiguous, strided) or, with a batch, over a third axis too.
+
+    However many axes the batch has, they share that third one: a step along each is a whole number of its steps.
+    """
+
+    tensor_map: Any
+    batch_steps: tuple = ()
+
+    @device_function
+    def batch_coord(self, batch: tuple) -> tuple:
+        """What follows the first two coordinates, for the matrix at the index `batch`."""
+        return (sum([batch[axis] * self.batch_steps[axis] for axis in unroll(len(batch))]),) if batch else ()
+
+
+@dataclass(frozen=True)
+class TmaLoader(Component):
+    """Loads a tile of `shape` (M or N, K). Each of the `sharers` blocks that need it loads a part for all of them."""
+
+    dtype: DType
+    shape: tuple[int, int]
+    k_major: bool
+    sharers: int = 1
+
+    def __post_init__(self) -> None:
+        if self.part[1] % 8 or self.tile.panel_bytes < 16:
+            raise ConfigError(
+                f"TMA cannot share a tile of {self.shape} {self.dtype} among {self.sharers} blocks: "
+                "each part must have a multiple of 8 lines of at least 16 bytes; use a smaller cluster or a larger tile"
+            )
+
+    @cached_property
+    def tile(self) -> SwizzledTile:
+        mn, k = self.shape
+        return SwizzledTile((k, mn) if self.k_major else (mn, k), sizeof_bits(self.dtype))
+
+    @property
+    def shares_by_panels(self) -> bool:
+        return self.tile.panels % self.sharers == 0
+
+    @property
+    def part(self) -> tuple[int, int]:
+        """The (contiguous, strided) elements that one block loads."""
+        contiguous, strided = self.tile.shape
+        if self.shares_by_panels:
+            return contiguous // self.sharers, strided
+        return contiguous, strided // self.sharers if strided % self.sharers == 0 else 1
+
+    @property
+    def box(self) -> tuple[int, int]:
+        """The (contiguous, strided) elements that one instruction loads."""
+        lines = max(n for n in range(8, MAX_BOX_EXTENT + 1, 8) if self.part[1] % n == 0)
+        return self.tile.panel_elements, lines
+
+    @device_function
+    def load(
+        self, source: TmaTensor, origin: tuple, batch: tuple, stage: Pointer, barrier: Pointer, share: Any, ranks: Any
+    ) -> None:
+        """Starts part `share` of the tile at `origin`, (M or N, K), for the blocks in the bit mask `ranks`."""
+        first = (origin[1], origin[0]) if self.k_major else origin
+        own = (share * self.part[0], 0) if self.shares_by_panels else (0, share * self.part[1])
+        stage = stage.offset_bytes(self.tile.unswizzled_bytes(own[0], own[1]))
+        for contiguous in unroll(0, self.part[0], self.box[0]):
+            for strided in unroll(0, self.part[1], self.box[1]):
+                destination = stage.offset_bytes(self.tile.unswizzled_bytes(contiguous, strided))
+                coord = (first[0] + own[0] + contiguous, first[1] + own[1] + strided, *batch)
+                tma_load(destination, source.tensor_map, coord, barrier, ranks if self.sharers > 1 else None)

@@ -1,0 +1,63 @@
+"""The warp level of the multiply on tensor cores: a grid of `mma.sync` atoms."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from cutlass_numba.arch.mma import MmaAtom
+from cutlass_numba.compiler import Component, Fragment, device_function, unroll
+from cutlass_numba.errors import ConfigError
+from cutlass_numba.thread.mma import serpentine
+from cutlass_numba.warp.accumulator import AccumulatorLayout
+from cutlass_numba.warp.multiplicand import AtomIterator
+
+
+@dataclass(frozen=True)
+class MmaTensorOp(Component):
+    """Multiplies a warp's `shape` (m, n, k), with operands that `a` and `b` read from shared memory.
+
+    With `promote`, each product is added on ordinary cores: tensor cores keep fewer bits than float32 on fp8.
+    """
+
+    shape: tuple[int, int, int]
+    atom: MmaAtom
+    a: AtomIterator
+    b: AtomIterator
+    promote: bool = False
+
+    def __post_init__(self) -> None:
+        if any(extent % step for extent, step in zip(self.shape, self.atom.shape, strict=True)):
+            raise ConfigError(
+                f"warp={self.shape} must be a multiple of the {self.atom.shape} that one instruction does"
+            )
+
+    @property
+    def k_step(self) -> int:
+        return self.atom.shape[2]
+
+    @property
+    def atoms(self) -> tuple[int, int]:
+        return self.shape[0] // self.atom.shape[0], self.shape[1] // self.atom.shape[1]
+
+    @cached_property
+    def layout(self) -> AccumulatorLayout:
+        atom, (m, n, _) = self.atom, self.atom.shape
+        own = [atom.c_coord(0, i) for i in range(atom.c_elements)]
+        corners = [(i * m, j * n) for i in range(self.atoms[0]) for j in range(self.atoms[1])]
+        steps = tuple((top + row, left + column) for top, left in corners for row, column in own)
+        return AccumulatorLayout(
+            atom.accumulator, atom.c_dtype, self.shape[:2], (m, n), (self.shape[0], 0), atom, steps
+        )
+
+    @device_function
+    def multiply(self, registers: Fragment, a: Fragment, b: Fragment) -> None:
+        """Adds the product of one step along K."""
+        (rows, columns), atom = self.atoms, self.atom
+        in_a, in_b, in_c = atom.a_registers, atom.b_registers, atom.c_registers
+        for j, i in serpentine(columns, rows):
+            c = (i * columns + j) * in_c
+            total = registers[c : c + in_c]
+            product = Fragment(atom.c_dtype, in_c) if self.promote else total
+            atom(product, a[i * in_a : (i + 1) * in_a], b[j * in_b : (j + 1) * in_b])
+            if self.promote:
+                for e in unroll(in_c):
+                    total[e] += product[e]
