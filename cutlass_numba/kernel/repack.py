@@ -1,0 +1,49 @@
+"""Copies an array with any strides into the layout and type that a main loop can read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass_numba.arch.barrier import allow_next_kernel, wait_for_previous_kernel
+from cutlass_numba.arch.divide import unravel
+from cutlass_numba.arch.memory import concatenate, global_load, global_store
+from cutlass_numba.compiler import Component, Fragment, cuda, device_function, unroll
+from cutlass_numba.epilogue.tensor import GlobalTensor
+from cutlass_numba.numeric import pack, unpack
+
+
+@dataclass(frozen=True)
+class Repack(Component):
+    """Each thread gathers `run` elements of a line and writes them at once, with zeros past the line's end.
+
+    With `transposes`, neighbouring threads take neighbouring lines, since that is how the source is contiguous.
+    """
+
+    run: int
+    transposes: bool = False
+    conjugates: bool = False
+
+    threads = 256
+    shared_bytes = 0
+
+    @device_function
+    def __call__(self, runs: Any, extents: tuple, columns: Any, source: GlobalTensor, target: GlobalTensor) -> None:
+        """`extents` unravels a number below `runs` into (*batch, line, run), or with `transposes` the last two swapped."""
+        index = cuda.blockIdx.x * self.threads + cuda.threadIdx.x
+        coord = unravel(index, extents)
+        line, run = (coord[-1], coord[-2]) if self.transposes else (coord[-2], coord[-1])
+        coord, inside = (*coord[:-2], line, run * self.run), index < runs
+        first, size_bytes = source.at(coord), source.dtype.itemsize
+        allow_next_kernel()
+        wait_for_previous_kernel()
+        loads = [
+            global_load(first + i * source.strides[-1], size_bytes, inside & (i < columns - coord[-1]))
+            for i in unroll(self.run)
+        ]
+        global_store(target.at(coord), self.packed(loads, source, target), self.run * target.dtype.itemsize, inside)
+
+    @device_function
+    def packed(self, loads: Any, source: GlobalTensor, target: GlobalTensor) -> Fragment:
+        if source.dtype != target.dtype or self.conjugates:
+            values = [unpack(words, source.dtype, 1)[0] for words in loads]
+            return pack([x.conjugate() for x in values] if self.conjugates else values, target.dtype)
+        return concatenate(loads, source.dtype.itemsize)
