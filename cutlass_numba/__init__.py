@@ -1,1 +1,68 @@
-"""CUTLASS's GEMM hierarchy as Python classes, compiled through Numba CUDA."""
+"""CUTLASS's GEMM hierarchy as Python classes, compiled through Numba CUDA.
+
+Every name is loaded when it is first used, so importing the package is quick and starts no CUDA context.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_PACKAGES = (
+    "arch",
+    "device",
+    "emulator",
+    "epilogue",
+    "kernel",
+    "layout",
+    "numeric",
+    "thread",
+    "threadblock",
+    "transform",
+    "warp",
+)
+
+# Each module, and the public names that it supplies.
+_NAMES = {
+    "errors": ("BackendError", "CompileError", "ConfigError", "DTypeError", "Error", "ShapeError"),
+    "dtypes": ("bfloat16", "float8_e4m3fn", "float8_e5m2", "int4", "sizeof_bits", "uint1", "uint4"),
+    "compiler": (
+        "Component",
+        "Fragment",
+        "Pointer",
+        "bitcast",
+        "device_function",
+        "fma",
+        "inline_ptx",
+        "mutable",
+        "pointer_to",
+        "rolled",
+        "select",
+        "shared_memory",
+        "unroll",
+    ),
+    "runtime": ("jit", "options"),
+    "device": ("GemmConfig", "Plan", "gemm", "plan"),
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
+
+__all__ = ["__version__", "cuda", "math", *_PACKAGES, *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    elif name in _PACKAGES:
+        value = import_module(f"{__name__}.{name}")
+    elif name == "math":
+        value = import_module(f"{__name__}.fusion.math")
+    elif name == "cuda":
+        value = import_module(f"{__name__}.compiler").numba_cuda()
+    else:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,119 @@
+"""The cost model: how many cycles a way of tiling a GEMM should take, from its tiles, waves and bytes.
+
+Only the order of the estimates matters. The constants were fitted on an H100.
+"""
+
+from typing import NamedTuple
+
+from cutlass_numba.device.arithmetic import Arithmetic
+from cutlass_numba.dtypes import is_complex, sizeof_bits
+from cutlass_numba.kernel.scheduler import ceil_div
+
+Shape = tuple[int, int, int]
+
+
+class Workload(NamedTuple):
+    """What the choice of a configuration depends on. The pairs are for A and B."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    arithmetic: Arithmetic
+    k_major: tuple[bool, bool]
+    output_bytes: int  # of one element
+    is_column_major: bool
+    is_output_aligned: bool
+
+    @property
+    def transposed(self) -> "Workload":
+        old = self.arithmetic
+        arithmetic = Arithmetic(old.b, old.a, old.accumulator, old.math, old.default_output)
+        k_major = self.k_major[1], self.k_major[0]
+        return self._replace(
+            m=self.n, n=self.m, arithmetic=arithmetic, k_major=k_major, is_column_major=not self.is_column_major
+        )
+
+
+class Tiling(NamedTuple):
+    op_class: str
+    threadblock: Shape
+    warp: Shape
+    cluster: Shape
+    split_k: int
+    split_k_mode: str
+
+
+class Rates(NamedTuple):
+    """Bytes are for each cycle, and times are in cycles."""
+
+    memory_bytes: float = 12.5  # from device memory, for each multiprocessor
+    l2_bytes: float = 36.0  # from the L2 cache, for each multiprocessor when all ask at once
+    port_bytes: float = 56.0  # into one multiprocessor
+    step: float = 100.0  # the least that one tile of K takes
+    tile: float = 500.0  # between one tile and the next
+    store_bytes: float = 48.0  # of the result, by TMA
+    staged_element: float = 0.1  # for each element that leaves through `Epilogue`
+    multicast: float = 500.0  # to set up a cluster that shares loads
+    cluster_sum: float = 1200.0  # to meet and add up within a cluster
+    second_launch: float = 3000.0
+    overlap: float = 4.0  # the power in the norm that joins limits which partly hide each other
+
+
+RATES = Rates()
+
+
+def multiply_cycles(work: Workload, tiling: Tiling) -> float:
+    """For one tile of K on one multiprocessor, counting the reads from shared memory that feed it."""
+    (m, n, k), (warp_m, warp_n, _), bits = tiling.threadblock, tiling.warp, sizeof_bits(work.arithmetic.a)
+    if tiling.op_class == "wgmma":
+        instructions, width = m // 64 * (k * bits // 256) * ceil_div(n, warp_n), warp_n
+        return instructions * max(width / 2, 16 + width / 4) * (1.1 if m == 64 else 1)
+    shared_cycles = m * n * k * bits / 8 * (1 / warp_m + 1 / warp_n) / 128
+    if tiling.op_class == "simt":
+        per_cycle = (
+            128 * 32 / max(32, sizeof_bits(work.arithmetic.accumulator)) / (2 if is_complex(work.arithmetic.a) else 1)
+        )
+        cycles = m * n * k / per_cycle + 4 * shared_cycles
+    else:
+        cycles = m * n * k / (128 if bits == 64 else 1300 * 16 / bits) + shared_cycles / 2
+    return cycles * max(1, 4 * warp_m * warp_n / (m * n))  # fewer than 4 warps leave cores idle
+
+
+def usable_multiprocessors(multiprocessors: int, cluster_blocks: int) -> int:
+    """A cluster must fit in one group of 16 or 18 multiprocessors, and large ones leave some over."""
+    usable = multiprocessors if cluster_blocks <= 2 or multiprocessors < 16 else multiprocessors * 10 // 11
+    return max(1, usable // cluster_blocks) * cluster_blocks
+
+
+def estimate(work: Workload, tiling: Tiling, multiprocessors: int, rates: Rates = RATES) -> float:
+    """The cycles of a whole call, less what is the same for every tiling."""
+    (m, n, k), (down, across, deep), bits = tiling.threadblock, tiling.cluster, sizeof_bits(work.arithmetic.a)
+    is_wgmma, accumulator_bytes = tiling.op_class == "wgmma", max(4, work.arithmetic.accumulator.itemsize)
+
+    def join(*limits: float) -> float:
+        return float(sum(limit**rates.overlap for limit in limits) ** (1 / rates.overlap))
+
+    tiles = work.batch * ceil_div(work.m, m * down) * ceil_div(work.n, n * across) * down * across
+    blocks, slots = tiles * deep * tiling.split_k, usable_multiprocessors(multiprocessors, down * across * deep)
+    waves, busy = ceil_div(blocks, slots), min(blocks, slots)
+    steps = ceil_div(ceil_div(work.k, k), deep * tiling.split_k)
+
+    rows, columns = min(m, work.m), min(n, work.n)
+    l2_cycles = (rows / across + columns / down) * k * bits / 8 * busy / multiprocessors / rates.l2_bytes
+    step = join(multiply_cycles(work, tiling), l2_cycles, (m + n) * k * bits / 8 / rates.port_bytes, rates.step)
+
+    element_bytes = accumulator_bytes if tiling.split_k > 1 else work.output_bytes
+    if is_wgmma and deep == 1 and not work.is_column_major and (work.is_output_aligned or tiling.split_k > 1):
+        store = m * n * element_bytes / rates.store_bytes
+    else:
+        store = m * n * rates.staged_element * (1 if work.is_output_aligned else 2) + rates.cluster_sum * (deep > 1)
+    body = waves * (steps * step + store + rates.tile)
+
+    result = work.batch * work.m * work.n
+    traffic = work.batch * (work.m + work.n) * work.k * bits / 8 + result * work.output_bytes
+    cycles = join(body, traffic / (rates.memory_bytes * multiprocessors)) + rates.multicast * (down * across > 1)
+    if tiling.split_k > 1:
+        partials = result * tiling.split_k * accumulator_bytes
+        cycles += rates.second_launch + partials / (rates.l2_bytes * multiprocessors) + 60 * tiling.split_k
+    return cycles

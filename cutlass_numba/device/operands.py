@@ -1,0 +1,113 @@
+"""Whether a main loop can read an operand where it lies, and the kernel arguments that describe arrays."""
+
+from math import gcd
+from typing import Any
+
+import numpy as np
+
+from cutlass_numba import dtypes
+from cutlass_numba.arch.divide import FastDivmod
+from cutlass_numba.compiler import Parameter, Pointer, TensorMapParameter
+from cutlass_numba.device.problem import ALIGNMENT, MAX_EXTENT, Scalar, View
+from cutlass_numba.dtypes import DType
+from cutlass_numba.epilogue.tensor import GlobalTensor
+from cutlass_numba.layout.swizzle import SwizzledTile
+from cutlass_numba.runtime import Slot, TensorMap
+from cutlass_numba.threadblock.storage import round_up
+from cutlass_numba.transform.tile_iterator import GlobalOperand
+from cutlass_numba.transform.tma_loader import TmaTensor
+
+MAX_TMA_STRIDE_BYTES = 2**40
+_BY_SIZE = {1: dtypes.uint8, 2: dtypes.uint16, 4: dtypes.uint32, 8: dtypes.uint64}  # TMA only moves the bits
+
+Shape = tuple[int, ...]
+
+
+def int32(value: int) -> Parameter:
+    return Parameter(np.int32, value)
+
+
+def int64(value: int) -> Parameter:
+    return Parameter(np.int64, value)
+
+
+def is_k_major(view: View, mn: int, k: int) -> bool:
+    """Whether K is the operand's contiguous axis, or would be the better one to repack it to."""
+    across, along = view.strides[-2:]
+    if mn == 1 or k == 1:
+        return k > 1 or mn == 1 or across != 1
+    return along == 1 or across != 1
+
+
+def _pitch_bytes(view: View, shape: Shape) -> int:
+    size = view.dtype.itemsize
+    return view.strides[-2] * size if shape[-2] > 1 else round_up(shape[-1] * size, ALIGNMENT)
+
+
+def _batch_axis(view: View, shape: Shape) -> tuple[int, int, list[int]]:
+    """One axis that every batch index lands on: its extent, its stride in bytes, and the steps along it."""
+    strides = [stride * view.dtype.itemsize for stride in view.strides[:-2]]
+    unit = gcd(*strides) or ALIGNMENT
+    steps = [stride // unit for stride in strides]
+    return 1 + sum(step * (n - 1) for step, n in zip(steps, shape[:-2], strict=True)), unit, steps
+
+
+def obstacle(view: View, shape: Shape, by_tma: bool) -> str | None:
+    """Why lines along the last axis cannot be moved 16 bytes at a time, if they cannot."""
+    if view.strides[-1] != 1 and shape[-1] > 1:
+        return f"its elements are {view.strides[-1]} apart along the axis that must be contiguous"
+    if not view.is_aligned(shape, ALIGNMENT):
+        return f"its lines do not all start at multiples of {ALIGNMENT} bytes"
+    if by_tma:
+        extent, unit, steps = _batch_axis(view, shape)
+        if _pitch_bytes(view, shape) < shape[-1] * view.dtype.itemsize or min(steps, default=0) < 0:
+            return "TMA cannot follow lines that run backwards or overlap"
+        if max(_pitch_bytes(view, shape), unit) >= MAX_TMA_STRIDE_BYTES or extent > MAX_EXTENT:
+            return "its strides are beyond TMA's range"
+    return None
+
+
+def pointer(view: View | Scalar, dtype: DType | None = None) -> Pointer:
+    offset_bytes = view.offset_bytes if isinstance(view, View) else 0
+    return Pointer(view.dtype if dtype is None else dtype, Parameter(np.int64, Slot(view.slot, offset_bytes)))
+
+
+def scalar_argument(scalar: Scalar) -> Any:
+    return pointer(scalar) if scalar.on_device else Parameter(scalar.dtype, Slot(scalar.slot))
+
+
+def operand_argument(view: View, shape: Shape) -> GlobalOperand:
+    """For a loader that goes through registers or `cp.async`. The last axis is the contiguous one."""
+    batch = tuple(int64(stride * view.dtype.itemsize) for stride in view.strides[:-2])
+    return GlobalOperand(pointer(view, dtypes.uint8), int64(_pitch_bytes(view, shape)), batch)
+
+
+def tma_argument(view: View, shape: Shape, box: tuple[int, int], tile: SwizzledTile) -> TmaTensor:
+    """For TMA, which moves a `box` at a time to or from `tile`. The last axis is the contiguous one."""
+    extents, strides, steps = [shape[-1], shape[-2]], [_pitch_bytes(view, shape)], []
+    if len(shape) > 2:
+        extent, unit, steps = _batch_axis(view, shape)
+        extents, strides = [*extents, extent], [*strides, unit]
+    address, swizzle_bytes = Slot(view.slot, view.offset_bytes), tile.panel_bytes * (tile.panel_bytes > ALIGNMENT)
+    sides = (*box, 1)[: len(extents)]
+    tensor_map = TensorMap(_BY_SIZE[view.dtype.itemsize], address, tuple(extents), tuple(strides), sides, swizzle_bytes)
+    return TmaTensor(TensorMapParameter(tensor_map), tuple(map(int32, steps)))
+
+
+def tensor_argument(view: View, shape: Shape, width: int, *, is_source: bool = False) -> GlobalTensor:
+    """For an epilogue that takes runs of `width`. A source's rows and columns may be known to broadcast."""
+    strides: list[Any] = list(map(int64, view.strides))
+    if shape[-1] % width == 0 and view.is_aligned(shape, width * view.dtype.itemsize):
+        strides[-1] = 1
+    for axis in (-2, -1):
+        if is_source and view.strides[axis] == 0:
+            strides[axis] = 0
+    repeats = None
+    if view.repeats and max(view.repeats) > 1:
+        repeats = tuple(FastDivmod.parameter(count) if count > 1 else None for count in view.repeats)
+    return GlobalTensor(pointer(view), tuple(strides), repeats)
+
+
+def strided_argument(view: View) -> GlobalTensor:
+    """With every stride a run-time value, so that one kernel serves them all."""
+    return GlobalTensor(pointer(view), tuple(map(int64, view.strides)))

@@ -1,0 +1,119 @@
+"""A GEMM whose hierarchy has been chosen and compiled, ready to be called on arrays of any size."""
+
+from dataclasses import replace
+from typing import Any
+
+from cutlass_numba.device.assembly import Hierarchy
+from cutlass_numba.device.config import GemmConfig
+from cutlass_numba.device.dispatch import Dispatcher
+from cutlass_numba.device.explain import explain
+from cutlass_numba.device.request import Request
+from cutlass_numba.device.schedule import Schedule
+from cutlass_numba.device.statement import Settings
+from cutlass_numba.errors import DTypeError, ShapeError
+from cutlass_numba.runtime import select_backend
+
+_AS_PLANNED: Any = type("AsPlanned", (), {"__repr__": lambda self: "<as planned>"})()
+
+
+class Plan:
+    """What `cn.plan` returns. It keeps no operand, and threads may share it."""
+
+    def __init__(
+        self,
+        request: Request,
+        settings: Settings,
+        backend: Any,
+        hierarchy: Hierarchy,
+        scalars: tuple[Any, Any],
+        fusion: tuple[Any, Any],
+    ) -> None:
+        self._hierarchy, self._backend, self._scalars = hierarchy, backend, scalars
+        self._epilogue, self._epilogue_args = fusion
+        self._operands = request.a.dtype, request.a.ndim, request.b.dtype, request.b.ndim
+        self._device = request.a.device
+
+        statement = Dispatcher(settings, backend, lambda _: hierarchy).statement(request)
+        self._settings = settings._replace(out_dtype=statement.out_dtype)
+        self._dispatchers: dict[Any, Dispatcher] = {}
+        dispatcher = self._dispatcher(backend)
+        statement = dispatcher.statement(request)
+        self._schedule = dispatcher.job(request, statement, dispatcher.trace(statement, *fusion)).schedule
+        if self._schedule.main is None:  # nothing to multiply: compile what the smallest such problem would run
+            problem = self._schedule.problem
+            batch, m, n = tuple(max(1, n) for n in problem.batch), max(1, problem.m), max(problem.parts, problem.n)
+            self._main = Schedule(replace(problem, batch=batch, m=m, n=n, k=1), hierarchy, backend).main
+        else:
+            self._main = self._schedule.main
+
+    def _dispatcher(self, backend: Any) -> Dispatcher:
+        if backend not in self._dispatchers:
+            self._dispatchers[backend] = Dispatcher(self._settings, backend, lambda _: self._hierarchy)
+        return self._dispatchers[backend]
+
+    @property
+    def config(self) -> GemmConfig:
+        """The configuration, with every field filled."""
+        return self._hierarchy.config
+
+    @property
+    def ptx(self) -> str:
+        """The code of the kernel that multiplies."""
+        return self._main.kernel.ptx
+
+    @property
+    def resources(self) -> Any:
+        """That kernel's `registers` for each thread, `shared_bytes` for each block, and `spill_bytes`."""
+        target = self._hierarchy.machine.target if self._backend.name == "emulator" else self._backend.target
+        resources = self._main.kernel.resources(target)
+        return replace(resources, shared_bytes=resources.shared_bytes + self._main.component.shared_bytes)
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The scratch memory that a call takes, for arrays like those that the plan was made with."""
+        return self._schedule.workspace_bytes
+
+    def explain(self) -> str:
+        """The hierarchy and the launches, in words, for arrays like those that the plan was made with."""
+        return explain(self._schedule, self._main)
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self._operands[0]} @ {self._operands[2]}: {self.config}>"
+
+    def __call__(
+        self,
+        a: Any,
+        b: Any,
+        c: Any = None,
+        *,
+        alpha: Any = _AS_PLANNED,
+        beta: Any = _AS_PLANNED,
+        out: Any = None,
+        epilogue_args: Any = _AS_PLANNED,
+        stream: Any = None,
+    ) -> Any:
+        """Runs on arrays with the types and ranks of those that the plan was made with."""
+        alpha = self._scalars[0] if alpha is _AS_PLANNED else alpha
+        request = Request(a, b, c, alpha, self._scalars[1] if beta is _AS_PLANNED else beta, out)
+        backend = self._backend
+        if request.a.device != self._device or backend.name == "emulator" or self._device is None:
+            backend = select_backend(backend.name, request.arrays)
+        dispatcher = self._dispatchers.get(backend) or self._dispatcher(backend)
+        statement = dispatcher.statements.get(request.key)
+        if statement is None:
+            self._check(request)
+            statement = dispatcher.statement(request)
+        traced = None
+        if self._epilogue is not None or epilogue_args is not _AS_PLANNED:
+            args = self._epilogue_args if epilogue_args is _AS_PLANNED else epilogue_args
+            traced = dispatcher.trace(statement, self._epilogue, args)
+        return dispatcher.run(request, statement, traced, stream)
+
+    def _check(self, request: Request) -> None:
+        for array, dtype, ndim in ((request.a, *self._operands[:2]), (request.b, *self._operands[2:])):
+            if array.dtype != dtype:
+                raise DTypeError(f"{array.name} is {array.dtype}, but this plan is for {dtype}; make another plan")
+            if array.ndim != ndim:
+                raise ShapeError(
+                    f"{array.name} has shape {array.shape}, but this plan is for {ndim} axes; make another plan"
+                )
