@@ -1,0 +1,39 @@
+# Each target installs what it needs into $(VENV). PYTHON=... chooses the interpreter of a new one.
+VENV ?= .venv
+PYTHON ?= $(shell sh .ci/find-python 11)
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
+
+.PHONY: run test sweep lint clean
+
+run: $(VENV)/has-package
+	$(BIN)/python examples/quickstart.py
+
+# One worker for each core, so NumPy must not start threads of its own.
+test sweep: export OPENBLAS_NUM_THREADS = 1
+
+test: $(VENV)/has-dev
+	$(BIN)/python -m pytest -n logical --dist worksteal --timeout 900 $(ARGS)
+
+sweep: $(VENV)/has-dev
+	$(BIN)/python -m pytest -n logical --dist worksteal -m sweep $(ARGS)
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info .pytest_cache .hypothesis .mypy_cache .ruff_cache .import_linter_cache
+
+$(BIN)/pip:
+	$(or $(PYTHON),$(error set PYTHON to Python 3.11 or later)) -m venv $(VENV)
+
+$(VENV)/has-package: setup.cfg | $(BIN)/pip
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/has-%: setup.cfg | $(BIN)/pip
+	$(INSTALL) '.[$*]'
+	@touch $@ $(VENV)/has-package
