@@ -16,6 +16,7 @@ _PACKAGES = (
     "kernel",
     "layout",
     "numeric",
+    "testing",
     "thread",
     "threadblock",
     "transform",

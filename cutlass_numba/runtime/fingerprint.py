@@ -240,9 +240,7 @@ class _Walk:
             for name, member in vars(cls).items():
                 code = getattr(getattr(member, "fget", member), "__code__", None)
                 is_foreign = code is not None and not sources.is_hashed(code.co_filename) and name[:2] != "__"
-                if is_foreign and name[0] != "_":
-                    yield name, member
-                elif type(member) in _ATOMS and name not in _BOOKKEEPING:
+                if (is_foreign and name[0] != "_") or (type(member) in _ATOMS and name not in _BOOKKEEPING):
                     yield name, member
         # `make_dataclass` and `types.new_class` leave their own module's name on the user's class.
         elif _is_users(module) or (module == "types" and not hasattr(types, cls.__name__)):

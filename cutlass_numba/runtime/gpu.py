@@ -3,7 +3,7 @@
 import ctypes
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from cutlass_numba.errors import BackendError, ConfigError
 from cutlass_numba.runtime import driver
@@ -16,31 +16,45 @@ from cutlass_numba.runtime.kernel import Kernel
 from cutlass_numba.target import TARGETS, Target
 
 
+def _attribute(device: int, name: str) -> int:
+    which = getattr(driver.bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(driver.call("cuDeviceGetAttribute", which, driver.call("cuDeviceGet", device)))
+
+
+class Properties(NamedTuple):
+    """What the choice of a kernel depends on."""
+
+    device_name: str
+    target: Target
+    multiprocessors: int
+    l2_bytes: int
+
+
+def properties(device: int) -> Properties:
+    """Those of one GPU. Asking starts no context."""
+    device_name = driver.call("cuDeviceGetName", 256, driver.call("cuDeviceGet", device)).partition(b"\0")[0].decode()
+    cc = _attribute(device, "COMPUTE_CAPABILITY_MAJOR"), _attribute(device, "COMPUTE_CAPABILITY_MINOR")
+    name = "sm_90a" if cc == (9, 0) else f"sm_{cc[0]}{cc[1]}"
+    target = Target(name, cc, _attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+    return Properties(
+        device_name, target, _attribute(device, "MULTIPROCESSOR_COUNT"), _attribute(device, "L2_CACHE_SIZE")
+    )
+
+
 class GpuBackend(Backend):
     name = "gpu"
     device: int
 
     def __init__(self, device: int) -> None:
         self.device = device
-        handle = driver.call("cuDeviceGet", device)
-
-        def attribute(name: str) -> int:
-            which = getattr(driver.bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return int(driver.call("cuDeviceGetAttribute", which, handle))
-
-        self.device_name = driver.call("cuDeviceGetName", 256, handle).partition(b"\0")[0].decode()
-        self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
-        self.l2_bytes = attribute("L2_CACHE_SIZE")
-        self.has_memory_pools = bool(attribute("MEMORY_POOLS_SUPPORTED"))
-        cc = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        self.device_name, self.target, self.multiprocessors, self.l2_bytes = properties(device)
+        self.has_memory_pools = bool(_attribute(device, "MEMORY_POOLS_SUPPORTED"))
         oldest = min(TARGETS.values(), key=lambda target: target.cc)
-        if cc < oldest.cc:
+        if self.target.cc < oldest.cc:
             raise BackendError(
-                f"the {self.device_name} is sm_{cc[0]}{cc[1]}, and the oldest GPU supported is {oldest.name}; "
+                f"the {self.device_name} is {self.target.name}, and the oldest GPU supported is {oldest.name}; "
                 "use backend='emulator'"
             )
-        name = "sm_90a" if cc == (9, 0) else f"sm_{cc[0]}{cc[1]}"
-        self.target = Target(name, cc, attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
         self._context = int(driver.primary_context(device))
         self._get_context = driver.bindings().cuCtxGetCurrent
         self._functions: dict[str, Any] = {}

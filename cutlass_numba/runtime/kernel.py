@@ -22,7 +22,8 @@ def compile_count() -> int:
     return len(_compiles)
 
 
-class Resources(NamedTuple):
+@dataclass(frozen=True)
+class Resources:
     """What a kernel takes of an SM. `shared_bytes` counts static shared memory alone."""
 
     registers: int

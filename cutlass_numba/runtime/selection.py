@@ -43,7 +43,7 @@ def _default_name() -> str:
     return _automatic()
 
 
-def select_backend(name: str | None = None, arrays: Sequence[Array] = ()) -> Backend:
+def select_backend(name: str | Backend | None = None, arrays: Sequence[Array] = ()) -> Backend:
     """The back end for a call on `arrays`, which must all be in one place.
 
     With no `name`, the first that applies: the emulator while it profiles, `options`, `CUTLASS_NUMBA_BACKEND`,
@@ -61,6 +61,8 @@ def select_backend(name: str | None = None, arrays: Sequence[Array] = ()) -> Bac
         name = _default_name()
     if name == "gpu":
         return gpu_backend(device)
+    if isinstance(name, Backend):
+        return name
     check_backend(name)
     return EMULATOR
 

@@ -5,7 +5,7 @@ import hashlib
 import os
 
 ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
-_NO_DEVICE_CODE = {"__pycache__", "runtime", "emulator", "profiler", "viz", "cli", "cli.py"}
+_NO_DEVICE_CODE = {"__pycache__", "runtime", "emulator", "profiler", "viz", "cli.py", "__main__.py"}
 
 
 @functools.lru_cache(maxsize=1024)

@@ -37,16 +37,16 @@ def _framework_of(obj: Any) -> Framework | None:
 
 def is_array(obj: Any) -> bool:
     """Whether `obj` is an array of some framework. Numbers and lists are not, although `as_array` converts them."""
-    return type(obj) in _BY_TYPE or _framework_of(obj) is not None
+    return type(obj) in _BY_TYPE or type(obj) is Array or _framework_of(obj) is not None
 
 
 def as_array(obj: Any, name: str = "array") -> Array:
     """Describes `obj`, with no copy unless its bytes are of no use to a kernel. Errors call it `name`."""
-    framework = _BY_TYPE.get(type(obj)) or _framework_of(obj)
-    if framework is not None:
-        return framework.describe(obj, name)
-    if isinstance(obj, Array):
+    framework = _BY_TYPE.get(type(obj))
+    if framework is None and type(obj) is Array:
         return obj
+    if framework is not None or (framework := _framework_of(obj)) is not None:
+        return framework.describe(obj, name)
     if isinstance(obj, list | tuple | range | memoryview | int | float | complex | np.generic):
         return NUMPY.describe(obj, name)
     raise DTypeError(

@@ -1,12 +1,22 @@
 """PyTorch tensors. This is the hot path of a training loop, so each attribute is read once."""
 
+import functools
 import sys
 from contextlib import AbstractContextManager
 from typing import Any
 
 from cutlass_numba.dtypes import BY_NAME, SUB_BYTE, DType
 from cutlass_numba.errors import DTypeError
-from cutlass_numba.runtime.array import Array, Framework, element_strides, element_type, loaded_class
+from cutlass_numba.runtime.array import (
+    Array,
+    Framework,
+    contiguous_strides,
+    element_strides,
+    element_type,
+    loaded_class,
+)
+
+_row_major = functools.lru_cache(maxsize=1024)(contiguous_strides)
 
 
 class Torch(Framework):
@@ -18,7 +28,6 @@ class Torch(Framework):
         self._torch: Any = None
         self._ours: dict[Any, DType] = {}
         self._theirs: dict[DType, Any] = {}
-        self._devices: dict[int | None, Any] = {}
 
     def claims(self, obj: Any) -> bool:
         if not isinstance(obj, loaded_class("torch", "Tensor")):
@@ -32,6 +41,8 @@ class Torch(Framework):
             self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
                 lambda device: torch.cuda.current_stream(device).cuda_stream
             )
+            # What PyTorch's own compiled code allocates with. It skips the dispatcher and its parsing of arguments.
+            self._empty_cuda = getattr(getattr(torch._C._dynamo, "guards", None), "_empty_strided_cuda", None)
             self._torch = torch
         return True
 
@@ -70,13 +81,13 @@ class Torch(Framework):
         )
 
     def empty(self, shape: tuple[int, ...], dtype: DType, like: Array, stream: int) -> tuple[Any, int]:
-        device = self._devices.get(like.device)
-        if device is None:
-            device = self._devices[like.device] = like.source.device
         theirs = self._theirs.get(dtype)
         if theirs is None:
             raise DTypeError(f"PyTorch has no {dtype} tensors; choose another type for the result")
-        result = self._torch.empty(shape, dtype=theirs, device=device)
+        if like.device is None or self._empty_cuda is None:
+            result = self._torch.empty(shape, dtype=theirs, device=like.source.device)
+        else:
+            result = self._empty_cuda(shape, _row_major(shape), theirs)  # on the GPU that the call has made current
         return result, result.data_ptr()
 
     def current_stream(self, array: Array) -> int:

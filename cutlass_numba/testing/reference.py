@@ -1,0 +1,153 @@
+"""What `cn.gemm` should return, worked out by NumPy."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cutlass_numba import dtypes
+from cutlass_numba.device.arithmetic import Arithmetic
+from cutlass_numba.dtypes import DType, as_dtype, is_complex, is_integer, sizeof_bits
+from cutlass_numba.errors import ShapeError
+from cutlass_numba.numeric.host import convert_on_host
+from cutlass_numba.testing.bounded import Bounded, allows_coarse, is_inexact
+from cutlass_numba.testing.captures import with_bounds
+from cutlass_numba.testing.host import holds_elements, to_numpy
+from cutlass_numba.testing.product import bounded_product
+
+
+class Expected(NamedTuple):
+    """The outputs before their last rounding. `asked` has the type that the call asks for each, or None."""
+
+    outputs: tuple[Bounded, ...]
+    asked: tuple[DType | None, ...]
+    is_tuple: bool
+    arithmetic: Arithmetic
+    shape: tuple[int, ...]  # of the product
+
+
+def takes_out_dtype(output: Bounded) -> bool:
+    return output.dtype != dtypes.boolean and not output.is_reduced
+
+
+@contextmanager
+def _computing(result_bits: int) -> Iterator[None]:
+    token = allows_coarse.set(result_bits <= 16)
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        allows_coarse.reset(token)
+
+
+def _operand(x: np.ndarray, other: DType, prologue: Any, args: Any, conjugate: bool) -> tuple[Bounded, DType]:
+    operand, dtype = Bounded.of(x), x.dtype
+    if prologue is not None:
+        with _computing(sizeof_bits(dtype if is_inexact(dtype) else other)):
+            operand = Bounded.of(with_bounds(prologue)(operand, *with_bounds(tuple(args))))
+            dtype = dtype if is_inexact(dtype) else other
+            operand = operand.convert(dtype)
+    return np.conjugate(operand) if conjugate and is_complex(dtype) else operand, dtype
+
+
+def _scalar(x: Any) -> Any:
+    return to_numpy(x).reshape(())[()].item() if holds_elements(x) or isinstance(x, np.generic) else x
+
+
+def _kind(x: Any) -> DType:
+    return dtypes.complex64 if isinstance(x, complex) else dtypes.int32 if isinstance(x, int) else dtypes.float32
+
+
+def _product(a: Bounded, b: Bounded, arithmetic: Arithmetic) -> Bounded:
+    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    result = bounded_product(left, right, arithmetic)
+    result = result[..., 0, :] if a.ndim == 1 else result
+    return result[..., 0] if b.ndim == 1 else result
+
+
+def _scaled(x: Bounded, factor: Any, dtype: DType) -> Bounded:
+    x = x.convert(dtype) if is_inexact(dtype) else x.astype(dtype)
+    return x if factor == 1 else x * (factor if is_inexact(dtype) else np.array(factor).astype(dtype))
+
+
+def expected(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    alpha: Any = 1,
+    beta: Any = 1,
+    out: Any = None,
+    out_dtype: Any = None,
+    accumulator: Any = None,
+    math: str | None = None,
+    conj_a: bool = False,
+    conj_b: bool = False,
+    epilogue: Any = None,
+    epilogue_args: Any = (),
+    prologue_a: Any = None,
+    prologue_a_args: Any = (),
+    prologue_b: Any = None,
+    prologue_b_args: Any = (),
+    config: Any = None,
+    arch: Any = None,
+    backend: Any = None,
+    stream: Any = None,
+    result_bits: int = 64,
+) -> Expected:
+    """Takes `gemm`'s arguments. `result_bits` is the width of the widest element-wise output."""
+    a, b = to_numpy(a, "a"), to_numpy(b, "b")
+    try:
+        shape = np.matmul(np.empty((*a.shape[:-1], 0)), np.empty((*b.shape[:-2], 0, *b.shape[1:][-1:]))).shape
+        fits = a.shape[-1] == b.shape[-min(2, b.ndim)]
+    except (ValueError, IndexError):
+        fits = False
+    if not fits:
+        raise ShapeError(f"a has shape {a.shape} and b {b.shape}, which np.matmul cannot multiply")
+    with _computing(result_bits):
+        left, type_a = _operand(a, b.dtype, prologue_a, prologue_a_args, conj_a)
+        right, type_b = _operand(b, a.dtype, prologue_b, prologue_b_args, conj_b)
+        arithmetic = Arithmetic.of(type_a, type_b, accumulator, math)
+        alpha, beta, c = _scalar(alpha), _scalar(beta), None if c is None else to_numpy(c, "c")
+        others = {"alpha": _kind(alpha)} | ({} if c is None else {"beta": _kind(beta), "c": c.dtype})
+        dtype = arithmetic.combined(others)
+        if alpha == 0:
+            x = Bounded(np.zeros(shape, dtype), 0, dtype)
+        else:
+            x = _scaled(_product(left, right, arithmetic), alpha, dtype)
+        if c is not None and beta != 0:
+            x = x + _scaled(Bounded.of(c), beta, dtype)
+        results = x if epilogue is None else with_bounds(epilogue)(x, *with_bounds(tuple(epilogue_args)))
+
+    is_tuple = isinstance(results, tuple | list)
+    outputs = tuple(map(Bounded.of, results if is_tuple else [results]))
+    outputs = tuple(y if y.is_reduced else _spread(y, shape) for y in outputs)
+    outs = out if isinstance(out, tuple) else (out,) * len(outputs)
+    types = out_dtype if isinstance(out_dtype, tuple) else (out_dtype,) * len(outputs)
+    asked = [
+        None if not takes_out_dtype(y) else as_dtype(t) if t is not None else None if o is None else as_dtype(o.dtype)
+        for y, t, o in zip(outputs, types, outs, strict=True)
+    ]
+    return Expected(outputs, tuple(asked), is_tuple, arithmetic, shape)
+
+
+def _spread(y: Bounded, shape: tuple[int, ...]) -> Bounded:
+    """An output that does not depend on the product still has its shape."""
+    is_gated = y.ndim == len(shape) > 0 and 2 * y.shape[-1] == shape[-1]
+    return y if is_gated else np.broadcast_to(y, shape)
+
+
+def reference_gemm(a: Any, b: Any, c: Any = None, **kw: Any) -> Any:
+    """What `cn.gemm(a, b, c, **kw)` should return, as NumPy arrays, computed by NumPy in double precision.
+
+    A floating-point result stays in double precision, unless `out_dtype` or `out` asks for a type. Integer results
+    are exact, and wrap or saturate where `cn.gemm`'s do. `out` is not written.
+    """
+    known, results = expected(a, b, c, **kw), []
+    for output, dtype in zip(known.outputs, known.asked, strict=True):
+        default = known.arithmetic.default_output
+        if dtype is None and is_integer(default) and takes_out_dtype(output):
+            dtype = default
+        results.append(np.array(output.value) if dtype is None else convert_on_host(np.array(output.value), dtype))
+    return tuple(results) if known.is_tuple else results[0]
