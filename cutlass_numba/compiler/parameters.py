@@ -10,10 +10,14 @@ from cutlass_numba.errors import CompileError
 
 @dataclass(frozen=True)
 class Parameter:
-    """One scalar kernel parameter. A bool takes one byte, and a complex number is two parameters: real, imaginary."""
+    """One scalar kernel parameter. A bool takes one byte, and a complex number is two parameters: real, imaginary.
+
+    A `weak` one stands for a Python number, and yields to the type of whatever it meets.
+    """
 
     dtype: Any
     value: Any = field(default=None, compare=False, repr=False)
+    weak: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", as_dtype(self.dtype))

@@ -10,6 +10,7 @@ class State(threading.local):
     """`emitter` writes the code of the kernel that this thread is compiling, and is None in plain Python."""
 
     emitter: Any = None
+    target: Any = None  # of the compile in progress, if we started it and not Numba
 
 
 state = State()

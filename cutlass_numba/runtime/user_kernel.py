@@ -93,8 +93,8 @@ class _Arguments:
             return self._array(value, name)
         if numbers_vary and (type(value) in _PYTHON_NUMBERS or isinstance(value, np.generic)):
             dtype = _PYTHON_NUMBERS[type(value)] if type(value) in _PYTHON_NUMBERS else dtypes.as_dtype(value.dtype)
-            self.signature.append(dtype)
-            return Parameter(dtype, self._slot(value))
+            self.signature.append(type(value))
+            return Parameter(dtype, self._slot(value), weak=type(value) in _PYTHON_NUMBERS)
         return value
 
     def _address(self, value: Any, name: str) -> tuple[Array, Slot]:

@@ -8,10 +8,10 @@ and the `Emitter` writes LLVM straight into the kernel. A variable holds one of:
 * a `Fragment`, or a tuple, list or `Component` that holds any of these.
 
 The emitter is built in layers, each a subclass of the one before: `code`, `casts`, `arithmetic`, `memory`, `bridge`,
-`emitter`. What they do not know (arrays, most of `cuda.*`, `math.*`) goes to Numba's own typing and lowering.
+`joins`, `emitter`. What they do not know (arrays, most of `cuda.*`, `math.*`) goes to Numba's own typing and lowering.
 No rule of Numba's is changed, so other kernels compile as they always did.
 """
 
-from cutlass_numba.compiler.numba_module import import_numba
+from cutlass_numba.compiler.numba_module import numba_cuda
 
-import_numba()
+numba_cuda()

@@ -207,9 +207,9 @@ class Arithmetic(Casts):
             return self.reinterpret(bits ^ 0x8000 if op is operator.neg else bits & 0x7FFF, kind)
         if op is operator.neg:
             return Value(kind, self.pure(f"fsub {kind.llvm} -0.0, {x.ref}"), x.weak)
-        return self._libdevice("fabs", kind, x.weak, x.ref)
+        return self.libdevice("fabs", kind, x.weak, x.ref)
 
-    def _libdevice(self, name: str, kind: Kind, weak: bool, *refs: str) -> Value:
+    def libdevice(self, name: str, kind: Kind, weak: bool, *refs: str) -> Value:
         llvm = LLVM_FLOATS[kind]
         function = self.declare(f"__nv_{name}{'f' * (kind is F32)}", llvm, [llvm] * len(refs))
         arguments = ", ".join(f"{kind.llvm} {ref}" for ref in refs)

@@ -6,6 +6,7 @@ such things at compile time, so here each becomes a plain call of a Python helpe
 
 import dis
 import operator
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,6 +16,11 @@ from numba.cuda.core import bytecode, byteflow, interpreter, ir
 from cutlass_numba.errors import CompileError
 
 CONVERSIONS: list[Callable[[Any], Any]] = [lambda x: x, str, repr, ascii]
+
+
+def variable_name(name: str) -> str:
+    """Numba's name for a variable. Python calls a comprehension's argument `.0`."""
+    return name.replace(".", "implicit") if name[0] == "." else name
 
 
 class Cell(NamedTuple):
@@ -28,8 +34,8 @@ class Attribute(NamedTuple):
 
     name: str
 
-    def __call__(self, value: Any, function: "Blueprint") -> "Blueprint":
-        return function._replace(**{self.name: value})
+    def __call__(self, value: Any, function: Any) -> "Blueprint":
+        return getattr(function, "blueprint", function)._replace(**{self.name: value})
 
 
 class Blueprint(NamedTuple):
@@ -99,7 +105,13 @@ class Runner(byteflow.TraceRunner):
                 function = call(Attribute(FUNCTION_ATTRIBUTES[flag]), state.pop(), function)
             state.push(call(Blueprint._make, function))
         elif inst.opname == "SET_FUNCTION_ATTRIBUTE":
-            state.push(call(Attribute(FUNCTION_ATTRIBUTES[inst.arg]), *pop(2)))
+            state.push(call(Blueprint._make, call(Attribute(FUNCTION_ATTRIBUTES[inst.arg]), *pop(2))))
+        elif inst.opname == "LOAD_SUPER_ATTR":
+            name, (_, cls, instance) = state._bytecode.co_names[inst.arg >> 2], pop(3)
+            found = [call(lambda *pair: getattr(super(*pair), name), cls, instance)]
+            found += [state.make_null()] * (inst.arg & 1)
+            for item in found if sys.version_info >= (3, 13) else reversed(found):
+                state.push(item)
         else:
             super().dispatch(state)
             return
@@ -119,7 +131,7 @@ class Interpreter(interpreter.Interpreter):
     interpret = _with_globals(interpreter.Interpreter.interpret, Flow=Flow)
 
     def get(self, name: str) -> Any:
-        return ir.Var(self.current_scope, name.replace(".", "implicit") if name[0] == "." else name, self.loc)
+        return ir.Var(self.current_scope, variable_name(name), self.loc)
 
     def store(self, value: Any, name: str, redefine: bool = False) -> Any:
         target = self.get(name)
@@ -149,7 +161,7 @@ class Interpreter(interpreter.Interpreter):
             self.store(ir.Const(code.co_consts[inst.arg], self.loc), kws["res"])
         elif inst.opname == "STORE_DEREF" and self._variable(inst.arg) in code.co_freevars:
             raise CompileError("device code cannot assign to a nonlocal; return the value, or use a mutable field")
-        elif inst.opname in ("LOAD_CLOSURE", "LOAD_FAST") and self._is_cell(inst):
+        elif inst.opname in ("LOAD_CLOSURE", "LOAD_FAST") and "res" in kws and self._is_cell(inst):
             name = self._variable(inst.arg)
             self.store(ir.Const(Cell(name), self.loc), kws["res"])
         elif inst.opname == "LOAD_FAST_AND_CLEAR":  # a comprehension saves a variable that may not be assigned yet

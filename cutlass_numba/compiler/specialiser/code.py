@@ -31,8 +31,7 @@ class Storage:
         self.loaded: set[int] = set()
         self.is_array = False  # indexed at run time, or handed to Numba
         self.base: str | None = None  # the address of an array that Numba handed to us
-        self.is_written = False
-        self.is_duplicate = False  # one of several copies of one fragment, made where paths met
+        self.last_use = 0
 
     def __getitem__(self, position: int | Value) -> Value:
         return device_only("a fragment of a kernel").read(self, position)
@@ -68,14 +67,31 @@ class Stores:
         )
 
 
+Aliases = frozenset[tuple[Storage, Storage]]
+
+
 @dataclass(eq=False, slots=True)
 class Path:
     """What is known along a stretch of code with no branch."""
 
-    moved: frozenset[Storage] = frozenset()  # copied where paths met, and not to be used again
+    stale: frozenset[Storage] = frozenset()  # an alias has been written
+    aliases: Aliases = frozenset()  # copies made where paths met, with their sources, both ways round
     known: dict[tuple[Storage, int], Value] = field(default_factory=dict)
     unsaved: dict[tuple[Storage, int], Value] = field(default_factory=dict)
     computed: dict[str, str] = field(default_factory=dict)
+
+    def copy(self) -> "Path":
+        return Path(self.stale, self.aliases, dict(self.known), {}, dict(self.computed))
+
+    @staticmethod
+    def common(paths: list["Path"]) -> "Path":
+        """What holds however one came."""
+        result = paths[0].copy()
+        for path in paths[1:]:
+            result.stale |= path.stale
+            result.known = {slot: x for slot, x in result.known.items() if path.known.get(slot) is x}
+            result.computed = {text: ref for text, ref in result.computed.items() if path.computed.get(text) is ref}
+        return result
 
 
 class Code:
@@ -152,10 +168,11 @@ class Code:
             self.path.known.pop((storage, position), None)
 
     def _check_alive(self, storage: Storage) -> None:
-        if storage in self.path.moved:
+        storage.last_use = next(clock)
+        if storage in self.path.stale:
             raise CompileError(
-                "this object was moved into a variable that depends on a run-time branch or loop; "
-                "use that variable, or give it a copy"
+                "a variable that depends on a run-time branch or loop may hold this same object, and one of the two "
+                "has been written; give that variable a copy"
             )
 
     def _slot(self, storage: Storage, position: int | Value) -> str:
@@ -178,16 +195,9 @@ class Code:
 
     def assign(self, storage: Storage, position: int | Value, value: Value) -> None:
         self._check_alive(storage)
-        if storage.is_duplicate:
-            raise duplicate_error()
-        storage.is_written = True
+        if self.path.aliases:
+            self.path.stale |= {other for one, other in self.path.aliases if one is storage}
         if isinstance(position, Value) or storage.base:
             self.do(f"store {storage.kind.llvm} {value.ref}, {self._slot(storage, position)}")
         else:
             self.path.known[storage, position] = self.path.unsaved[storage, position] = value
-
-
-def duplicate_error() -> CompileError:
-    return CompileError(
-        "two variables that depend on a run-time branch or loop share one object, and it is written; give one a copy"
-    )

@@ -132,9 +132,18 @@ class Foreign(RunTime):
 
     type: Any
     llvm: Any
+    element: Kind | None = None  # of an array that Numba sees as one of integers
 
     def __repr__(self) -> str:
-        return str(self.type)
+        return f"array({self.element}, {self.type.ndim}d)" if self.element else str(self.type)
+
+    def __getitem__(self, index: Any) -> Any:
+        return device_only("a run-time value").getitem(self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        device_only("a run-time value").setitem(self, index, value)
+
+    __iter__ = None  # Python would otherwise iterate through __getitem__, for ever
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -150,6 +159,7 @@ class Range(RunTime):
     stop: Any
     step: Any
     rolled: bool = False
+    unrolled: Any = None  # what a comprehension has yet to take
 
     def __repr__(self) -> str:
         return f"range({self.start}, {self.stop}, {self.step})"

@@ -1,0 +1,207 @@
+"""A whole kernel: its parameters, its body, and the way through NVVM to PTX."""
+
+import contextlib
+import inspect
+import threading
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.cuda import cgutils, compiler, dispatcher, types
+from numba.cuda.core import errors
+from numba.cuda.core.compiler_lock import global_compiler_lock
+from numba.cuda.cudadrv import nvvm
+from numba.cuda.datamodel import models
+from numba.cuda.extending import intrinsic, register_model
+
+from cutlass_numba.compiler.parameters import ArrayParameter, Leaf, Parameter, TensorMapParameter, leaves
+from cutlass_numba.compiler.specialiser.bridge import NUMBA_TYPES, held_as
+from cutlass_numba.compiler.specialiser.emitter import PACKAGE, Emitter, special
+from cutlass_numba.compiler.specialiser.memory import TensorMapValue
+from cutlass_numba.compiler.specialiser.values import F16, KINDS, Value
+from cutlass_numba.compiler.state import state
+from cutlass_numba.compiler.trees import describe, parts, with_parts
+from cutlass_numba.errors import BackendError, CompileError, DTypeError
+from cutlass_numba.target import Target
+
+TENSOR_MAP = ir.ArrayType(ir.IntType(64), 16).as_pointer()
+
+
+class TensorMapType(types.Type):
+    pass
+
+
+register_model(TensorMapType)(lambda manager, numba_type: models.PrimitiveModel(manager, numba_type, TENSOR_MAP))
+
+
+class ByValue(ir.values.ArgumentAttributes):
+    def _to_list(self, llvm_type: ir.Type) -> list[str]:
+        return ["byval", "align 64"]  # NVVM parses LLVM 7, in which byval has no type
+
+
+def _numba_type(leaf: Leaf) -> Any:
+    if isinstance(leaf, TensorMapParameter):
+        return TensorMapType("TensorMap")
+    element = held_as(KINDS[leaf.dtype])
+    return types.Array(element, leaf.ndim, leaf.order) if isinstance(leaf, ArrayParameter) else element
+
+
+def _received(emitter: Emitter, leaf: Leaf, llvm: Any) -> Any:
+    if isinstance(leaf, TensorMapParameter):
+        return TensorMapValue(llvm.get_reference())
+    kind, x = KINDS[leaf.dtype], emitter.from_numba(_numba_type(leaf), llvm)
+    if isinstance(leaf, Parameter):
+        return Value(kind, x.ref, leaf.weak)
+    x.element = None if kind in NUMBA_TYPES else kind
+    return x
+
+
+def _substituted(tree: Any, values: Iterator[Any]) -> Any:
+    if isinstance(tree, Leaf):
+        return next(values)
+    return with_parts(tree, [_substituted(part, values) for part in parts(tree)]) if leaves(tree) else tree
+
+
+def _pass_tensor_maps_by_value(kernel: ir.Function) -> None:
+    """As `__grid_constant__` parameters, whose address TMA may be given."""
+    positions = [i for i, argument in enumerate(kernel.args) if argument.type == TENSOR_MAP]
+    for position in positions:
+        kernel.args[position].attributes = ByValue()
+    if positions:
+        module = kernel.module
+        numbers = module.add_metadata([ir.IntType(32)(position + 1) for position in positions])
+        notes = cgutils.get_or_insert_named_metadata(module, "nvvm.annotations")
+        notes.add(module.add_metadata([kernel, ir.MetaDataString(module, "grid_constant"), numbers]))
+
+
+@contextlib.contextmanager
+def emitting(context: Any, builder: ir.IRBuilder, target: Target, cls: type[Emitter] = Emitter) -> Iterator[Any]:
+    """Device code that runs in this block is written at the builder's position."""
+    emitter, before = cls(context, builder, target), state.emitter
+    state.emitter = emitter
+    try:
+        with np.errstate(all="ignore"):
+            yield emitter
+        emitter.save()
+        builder.position_at_end(emitter.block)
+    except CompileError as error:
+        # Lead with the developer's own line.
+        own = next((i for i, (file, _, _) in enumerate(error.trace) if not file.startswith(PACKAGE)), 0)
+        if own:
+            error.args, error.trace = (f"{error.args[0]} (in {error.trace[own - 1][2]})",), error.trace[own:]
+        raise
+    finally:
+        state.emitter = before
+
+
+def _specialised(function: Any, arguments: tuple[Any, ...], target: Target, failures: list[Exception]) -> Any:
+    """A function for Numba to compile, whose one argument is the tuple of leaves. Numba flattens that."""
+    bound: tuple[Any, ...] = ()
+    if inspect.ismethod(function):
+        function, bound = function.__func__, (function.__self__,)
+    elif not inspect.isfunction(function):
+        function, bound = special(type(function), "call") or type(function).__call__, (function,)
+    if not inspect.isfunction(function):
+        raise CompileError(f"a kernel is a Python function or a callable component, got {describe(bound[0])}")
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[Any]) -> Any:
+        try:
+            with emitting(context, builder, target) as emitter:
+                given = enumerate(leaves(arguments))
+                received = [_received(emitter, leaf, emitter.builder.extract_value(values[0], i)) for i, leaf in given]
+                if emitter.inline(function, (*bound, *_substituted(arguments, iter(received))), {}) is not None:
+                    error = CompileError("a kernel must not return a value; write it to an array")
+                    error.trace.append((function.__code__.co_filename, function.__code__.co_firstlineno, function.__name__))
+                    raise error
+        except CompileError as error:  # Numba would wrap it in its own
+            failures.append(error)
+            raise
+        return context.get_dummy_value()
+
+    body = intrinsic(lambda typing_context, packed: (types.void(packed), generate))
+
+    def kernel(packed: Any) -> None:
+        body(packed)
+
+    return kernel
+
+
+@contextlib.contextmanager
+def _pretending_device(target: Target) -> Iterator[None]:
+    """Numba asks the driver for a GPU when it compiles a device function of its own."""
+    real, thread = dispatcher.get_current_device, threading.get_ident()
+    device = SimpleNamespace(compute_capability=target.cc)
+    dispatcher.get_current_device = lambda: device if threading.get_ident() == thread else real()
+    try:
+        yield
+    finally:
+        dispatcher.get_current_device = real
+
+
+def _numbas_signature(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The types of the arguments of a kernel that is compiled by Numba's own rules."""
+
+    def typed(x: Any) -> Any:
+        if isinstance(x, (Parameter, ArrayParameter)):
+            kind = KINDS[x.dtype]
+            if kind not in NUMBA_TYPES and kind is not F16:
+                raise DTypeError(f"a numba.cuda.jit kernel cannot take {kind}; decorate the function with cn.jit alone")
+            element = types.float16 if kind is F16 else NUMBA_TYPES[kind]
+            return types.Array(element, x.ndim, x.order) if isinstance(x, ArrayParameter) else element
+        if type(x) is tuple:
+            return types.BaseTuple.from_types([typed(item) for item in x])
+        raise DTypeError(f"a numba.cuda.jit kernel takes arrays, numbers and tuples, got {describe(x)}")
+
+    return tuple(map(typed, arguments))
+
+
+def _to_ptx(modules: list[str], target: Target, fastmath: bool) -> str:
+    options: dict[str, Any] = {"opt": 3, "arch": target.name.replace("sm", "compute")}
+    unit = nvvm.CompilationUnit(options | ({"ftz": True, "prec_div": False, "prec_sqrt": False} if fastmath else {}))
+    try:
+        for module in modules:
+            unit.add_module(nvvm.llvm_replace(module).encode())
+        if any("__nv_" in module for module in modules):
+            unit.lazy_add_module(nvvm.LibDevice().get())
+        return unit.compile().decode().strip("\x00").strip() + "\n"
+    except Exception as error:
+        raise CompileError(f"NVVM refused the kernel for {target.name}: {unit.get_log() or error}") from None
+
+
+def compile_kernel(
+    function: Any,
+    arguments: tuple[Any, ...],
+    target: Target,
+    name: str,
+    max_threads: int | None,
+    min_blocks: int | None,
+    lineinfo: bool,
+) -> str:
+    if not nvvm.is_available():
+        raise BackendError("NVIDIA's NVVM compiler was not found; pip install 'numba-cuda[cu13]'")
+    failures: list[Exception] = []
+    if isinstance(function, dispatcher.CUDADispatcher):
+        fastmath = bool(function.targetoptions.get("fastmath"))
+        source, signature = function.py_func, _numbas_signature(arguments)
+    else:
+        fastmath, source = False, _specialised(function, arguments, target, failures)
+        signature = (types.Tuple([_numba_type(leaf) for leaf in leaves(arguments)]),)
+    with global_compiler_lock, _pretending_device(target):
+        before, state.target = state.target, target
+        try:
+            options = {"lineinfo": lineinfo, "fastmath": fastmath, "nvvm_options": {"opt": 3, "fastmath": fastmath}}
+            result = compiler.compile_cuda(source, types.void, signature, cc=target.cc, **options)
+        except (errors.NumbaError, CompileError) as error:
+            failure = failures[0] if failures else error if isinstance(error, CompileError) else CompileError(str(error))
+            raise failure.with_traceback(None) from failure.__cause__
+        finally:
+            state.target = before
+        kernel = result.library.get_function(result.fndesc.llvm_func_name)
+        compiler.kernel_fixup(kernel, False)
+        _pass_tensor_maps_by_value(kernel)
+        if max_threads or min_blocks:
+            nvvm.set_launch_bounds(kernel, (max_threads or 1024, min_blocks) if min_blocks else max_threads)
+        modules = [module.replace(kernel.name, name) for module in result.library.llvm_strs]
+    return _to_ptx(modules, target, fastmath)
