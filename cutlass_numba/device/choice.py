@@ -173,7 +173,7 @@ def _stages(hierarchy: Hierarchy) -> int:
     most, stage_bytes, room = MAX_STAGES.get(config.op_class, 2), loop.stage.stride_bytes, machine.shared_bytes
     if hierarchy.is_wgmma:
         room -= 256 + hierarchy.staged_epilogue().shared_bytes * (config.cluster[2] == 1)
-    elif not machine.target.has_cp_async or sizeof_bits(hierarchy.arithmetic.a) <= 8 and not any(hierarchy.k_major):
+    elif not machine.target.has_cp_async or (sizeof_bits(hierarchy.arithmetic.a) <= 8 and not any(hierarchy.k_major)):
         most = 2
     elif loop.threads <= 128 and 3 * stage_bytes <= hierarchy.shared_bytes_each(2):
         room = hierarchy.shared_bytes_each(2)

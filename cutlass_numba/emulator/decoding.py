@@ -136,6 +136,7 @@ class Decoder:
         # A handler may set these: the work that its instruction counts as, and which lanes may leave a barrier.
         self.cost = 1
         self.gate: Reader | None = None
+        self.holds_whole_block = False
 
     def malformed(self, cause: str) -> ParseError:
         return ParseError(f"{self.site.opcode}: {cause}", self.site.line)

@@ -5,6 +5,7 @@ A block comes after all that can reach it without going round a loop, and a loop
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from cutlass_numba.emulator.errors import ParseError
@@ -35,6 +36,17 @@ class Block:
     jump: Callable[["Wave"], list[tuple["Block | None", Any]]] | None = None
     cost: int = 0
     is_collective: bool = False
+    has_stores: bool = False
+    holds_whole_block: bool = False  # it ends with a barrier for every thread of the block
+
+    @cached_property
+    def reaches(self) -> set["Block"]:
+        found, waiting = set[Block](), [self]
+        while waiting:
+            more = set(waiting.pop().successors()) - found
+            found |= more
+            waiting += more
+        return found
 
     def successors(self) -> list["Block"]:
         return [*self.targets, self.next] if self.next else self.targets

@@ -19,7 +19,9 @@ WINDOWS = {"shared": 0x7E << WINDOW_SHIFT, "local": 0x7F << WINDOW_SHIFT}
 RANK_SHIFT = 24
 SHARED_START = 1024
 
-UNITS: dict[int, np.dtype[Any]] = {size: np.dtype(f"u{size}" if size <= 8 else f"V{size}") for size in (1, 2, 4, 8, 16, 32)}
+UNITS: dict[int, np.dtype[Any]] = {
+    size: np.dtype(f"u{size}" if size <= 8 else f"V{size}") for size in (1, 2, 4, 8, 16, 32)
+}
 # Memory that nothing wrote is NaN in every float type, and -1 in every signed one.
 _UNWRITTEN = 0xFF
 
@@ -42,7 +44,9 @@ def aligned_bytes(size: int, alignment: int = 256) -> Array:
 def check_alignment(address: Array, alignment: int, space: str) -> None:
     if alignment > 1 and np.bitwise_or.reduce(address) & (alignment - 1):
         position = np.flatnonzero(address & (alignment - 1))[0]
-        raise Fault(position, f"the {space} address {address[position]:#x} is misaligned: it must be a multiple of {alignment}")
+        raise Fault(
+            position, f"the {space} address {address[position]:#x} is misaligned: it must be a multiple of {alignment}"
+        )
 
 
 class Memory:
@@ -99,7 +103,9 @@ class GlobalMemory(Memory):
         """The offsets of accesses of `size` bytes, a number or one for each."""
         position = (self.writable if is_store else self.readable).first_outside(address, size)
         if position is not None:
-            raise Fault(position, self.explain(int(address[position]), int(np.broadcast_to(size, address.shape)[position])))
+            raise Fault(
+                position, self.explain(int(address[position]), int(np.broadcast_to(size, address.shape)[position]))
+            )
         check_alignment(address, alignment, "global")
         return address - self.base
 

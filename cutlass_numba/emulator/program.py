@@ -65,6 +65,7 @@ def _decode_block(decoder: Decoder, block: Block, accumulators: set[Register]) -
             raise UnsupportedInstruction(f"the emulator does not know the instruction {site.opcode}", site.line)
         entry, decoder.opcode = found
         decoder.site, decoder.operands, decoder.cost, decoder.gate = site, site.operands, 1, None
+        decoder.holds_whole_block = False
         try:
             if site.name in JUMPS:
                 block.jump = entry.handler(decoder, block)
@@ -77,7 +78,8 @@ def _decode_block(decoder: Decoder, block: Block, accumulators: set[Register]) -
             operation = instructions.wgmma.watched(site, operation, accumulators)
         block.operations.append(operation if site.guard is None else _guarded(decoder, site, operation))
         block.cost += decoder.cost
-        block.gate = decoder.gate
+        block.gate, block.holds_whole_block = decoder.gate, decoder.holds_whole_block
+        block.has_stores |= site.name in ("st", "atom", "red")
         block.is_collective |= entry.is_collective
 
 

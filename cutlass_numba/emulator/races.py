@@ -176,7 +176,9 @@ class RaceDetector(Clocks):
         if before.name == "wgmma":
             needed = "wgmma may still be reading: wgmma.wait_group must come before the buffer is released."
         elif ".bulk" in before.opcode and other == "read":
-            needed = "The bulk store may still be reading: cp.async.bulk.wait_group.read, then a barrier, must come first."
+            needed = (
+                "The bulk store may still be reading: cp.async.bulk.wait_group.read, then a barrier, must come first."
+            )
         elif ".bulk" in before.opcode:
             needed = "The copy may not have landed: wait on its mbarrier first, with the right phase and byte count."
         elif stamp & PENDING:

@@ -89,7 +89,9 @@ class Report(Counts):
 
     def __repr__(self) -> str:
         def row(counts: Counts, label: str) -> str:
-            return f"{counts.instructions.total():>14,}{counts.bank_conflicts:>16,}{counts.global_sectors:>16,}  {label}"
+            return (
+                f"{counts.instructions.total():>14,}{counts.bank_conflicts:>16,}{counts.global_sectors:>16,}  {label}"
+            )
 
         def weight(key: tuple[str, int]) -> tuple[int, int, int]:
             counts = self.lines[key]

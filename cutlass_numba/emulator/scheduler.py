@@ -9,6 +9,7 @@ import numpy as np
 from cutlass_numba.emulator.errors import DeadlockError
 from cutlass_numba.emulator.flow import Block, is_poll
 from cutlass_numba.emulator.geometry import WARP, Array
+from cutlass_numba.emulator.instructions.barrier import BlockBarriers
 from cutlass_numba.emulator.lanes import Lanes
 from cutlass_numba.emulator.registers import written_and_read
 from cutlass_numba.emulator.wave import Wave
@@ -69,6 +70,8 @@ class Scheduler:
             lanes = self.hold_split_warps(block, lanes)
             if not lanes.count:
                 return
+        if block.has_stores and self.parked and wave.races:
+            self.check_barriers_skipped(block, lanes)
         wave.activate(lanes)
         for operation in block.operations:
             operation(wave)
@@ -86,6 +89,18 @@ class Scheduler:
                 self.send(target, group)
         else:
             self.send(block.next, lanes)
+
+    def check_barriers_skipped(self, block: Block, lanes: Lanes) -> None:
+        """A thread may exit instead of reaching a barrier, but not go on to the work that follows it."""
+        wave = self.wave
+        for position, waiting in self.parked.items():
+            barrier = self.blocks[position]
+            if barrier.holds_whole_block and block in barrier.reaches and barrier not in block.reaches:
+                is_held = wave.part(BlockBarriers).waits_at >= 0
+                blocks = (waiting.mask & is_held).reshape(wave.geometry.blocks, -1).any(axis=1)
+                if (past := lanes.where(blocks.repeat(wave.geometry.block_lanes))).count:
+                    cause = "divergent barrier: some threads of a block wait at it, and it is skipped"
+                    raise wave.fault(DeadlockError, barrier.instructions[-1], past.index[0], cause)
 
     def send(self, target: Block | None, lanes: Lanes) -> None:
         if not lanes.count:

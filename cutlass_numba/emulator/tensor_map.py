@@ -86,7 +86,9 @@ class TensorMap:
         column = corner[0] * self.dtype.itemsize + np.arange(0, self.box[0] * self.dtype.itemsize, 16)
         address = self.address + column
         valid = np.where(column < 0, 0, np.clip(self.shape[0] * self.dtype.itemsize - column, 0, 16))
-        for start, side, extent, stride in zip(corner[1:], self.box[1:], self.shape[1:], self.strides_bytes, strict=True):
+        for start, side, extent, stride in zip(
+            corner[1:], self.box[1:], self.shape[1:], self.strides_bytes, strict=True
+        ):
             index = np.arange(start, start + side)[:, None]
             address = (index * stride + address).reshape(-1)
             valid = (((index >= 0) & (index < extent)) * valid).reshape(-1)

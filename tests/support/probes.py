@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from support.products import TRIALS, random_bits, random_product, to_bytes
 
 from cutlass_numba import arch, dtypes
 from cutlass_numba.arch.matrix import ldmatrix, stmatrix
@@ -18,7 +19,6 @@ from cutlass_numba.arch.wgmma import MatrixDescriptor, pin_registers, wgmma_comm
 from cutlass_numba.compiler import Component, Fragment, cuda, device_function, rolled, shared_memory
 from cutlass_numba.layout import SwizzledTile
 from cutlass_numba.numeric import convert, pack, unpack, widened
-from support.products import TRIALS, random_bits, random_product, to_bytes
 
 LANES = np.arange(32)
 

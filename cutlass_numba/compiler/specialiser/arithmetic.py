@@ -32,7 +32,12 @@ Operator = Callable[..., Any]
 COMPARISONS: dict[Operator, str] = {getattr(operator, name): name for name in ("lt", "le", "gt", "ge", "eq", "ne")}
 BITWISE: dict[Operator, str] = {operator.and_: "and", operator.or_: "or", operator.xor: "xor"}
 INTEGER: dict[Operator, str] = {operator.add: "add", operator.sub: "sub", operator.mul: "mul", **BITWISE}
-FLOAT: dict[Operator, str] = {operator.add: "fadd", operator.sub: "fsub", operator.mul: "fmul", operator.truediv: "fdiv"}
+FLOAT: dict[Operator, str] = {
+    operator.add: "fadd",
+    operator.sub: "fsub",
+    operator.mul: "fmul",
+    operator.truediv: "fdiv",
+}
 SHIFTS = (operator.lshift, operator.rshift)
 IDENTITY = {"add": "0", "sub": "0", "mul": "1", "and": "-1", "or": "0", "xor": "0"}
 LLVM_FLOATS = {F32: ir.FloatType(), F64: ir.DoubleType()}
@@ -224,7 +229,9 @@ class Arithmetic(Casts):
             if kind is BF16 and self.target.sm < 80:
                 return self.cast(self.fma(*(self.cast(x, F32) for x in operands)), kind)
             name, arguments = "f16" if kind is F16 else "bf16", ", ".join(f"i16 {x.ref}" for x in operands)
-            return Value(kind, self.pure(f'call i16 asm "fma.rn.{name} $0, $1, $2, $3;", "=h,h,h,h"({arguments}) readnone'))
+            return Value(
+                kind, self.pure(f'call i16 asm "fma.rn.{name} $0, $1, $2, $3;", "=h,h,h,h"({arguments}) readnone')
+            )
         llvm = LLVM_FLOATS[kind]
         function = self.declare(f"llvm.fma.f{kind.bits}", llvm, [llvm] * 3)
         arguments = ", ".join(f"{kind.llvm} {self.operand(x, kind)}" for x in (a, b, c))

@@ -232,5 +232,9 @@ class Bridge(Memory):
                 raise CompileError(f"cannot store {describe(value[0])} in an array of {element}; store numbers")
         result = self.numba_call(op, (x, index, *value), {})
         if element and result is not None:
-            return self.reinterpret(result, element) if type(result) is Value else Foreign(result.type, result.llvm, element)
+            return (
+                self.reinterpret(result, element)
+                if type(result) is Value
+                else Foreign(result.type, result.llvm, element)
+            )
         return result

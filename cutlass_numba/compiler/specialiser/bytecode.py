@@ -115,7 +115,7 @@ class Runner(byteflow.TraceRunner):
         else:
             super().dispatch(state)
             return
-        state.append(inst, calls=calls)
+        state.append(inst, calls=calls, res=None)  # Numba looks for `res` after MAKE_FUNCTION
 
 
 def _with_globals(function: Any, **replacements: Any) -> Any:

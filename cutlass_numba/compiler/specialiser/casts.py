@@ -70,7 +70,9 @@ class Casts(Code):
         if source is to:
             return x.ref
         if "s" in (source.family, to.family):
-            raise CompileError(f"cannot cast {source} to {to}: one is for storage alone; use numeric.convert or bitcast")
+            raise CompileError(
+                f"cannot cast {source} to {to}: one is for storage alone; use numeric.convert or bitcast"
+            )
         if source in PART or to in PART:
             return self._complex_converted(x, to)
         if source is F16 or source is BF16:
@@ -78,7 +80,9 @@ class Casts(Code):
         if to is F16 or to is BF16:
             return self._to_half(x, to)
         if to is BOOL:
-            test = f"fcmp une {source.llvm} {x.ref}, 0.0" if source.family == "f" else f"icmp ne {source.llvm} {x.ref}, 0"
+            test = (
+                f"fcmp une {source.llvm} {x.ref}, 0.0" if source.family == "f" else f"icmp ne {source.llvm} {x.ref}, 0"
+            )
             return self.pure(test)
         if source.family == "f":
             if to.family == "f":

@@ -96,11 +96,17 @@ class Emitter(Joins):
             return self.truth(args[0])
         if cls is Foreign:
             key = getattr(function.type, "typing_key", None)
-            return self.new_array(function, *args, **kwargs) if key in NEW_ARRAYS else self.numba_call(function, args, kwargs)
+            return (
+                self.new_array(function, *args, **kwargs)
+                if key in NEW_ARRAYS
+                else self.numba_call(function, args, kwargs)
+            )
         if kind := kind_named(function):
             if len(args) != 1:
                 raise CompileError(f"{kind} takes one number, got {describe(args)}")
-            return self.cast(args[0], kind) if isinstance(args[0], RunTime) else np.asarray(args[0]).astype(kind.dtype)[()]
+            return (
+                self.cast(args[0], kind) if isinstance(args[0], RunTime) else np.asarray(args[0]).astype(kind.dtype)[()]
+            )
         return self.born(self._call_python(function, args, kwargs))
 
     def _call_python(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -114,7 +120,9 @@ class Emitter(Joins):
         if function is super and not args:
             frame = self.frames[-1]
             return super(frame.free_variable(frame.code.co_freevars.index("__class__")), frame.args[0])
-        if function is next or (isinstance(getattr(function, "__self__", None), CONTAINERS) and function.__name__ in CHANGES):
+        if function is next or (
+            isinstance(getattr(function, "__self__", None), CONTAINERS) and function.__name__ in CHANGES
+        ):
             self.check_change(args[0] if function is next else function.__self__)
             return function(*args, **kwargs)
         if function in (min, max, any, all) and len(args) == 1:
@@ -160,8 +168,8 @@ class Emitter(Joins):
             return op(a, b)
         if (left is Value and isinstance(b, NUMBERS)) or (right is Value and isinstance(a, NUMBERS)):
             return self.binary(op, a, b)
-        if op is operator.contains:  # Numba keeps the operands of `in` in their written order
-            return self._contains(b, a)
+        if op is operator.contains:
+            return self._contains(a, b)
         for method, args in (special(left, op.__name__), (a, b)), (special(right, "r" + op.__name__), (b, a)):
             if method and (result := self.inline(method, args, {})) is not NotImplemented:
                 return result

@@ -113,7 +113,9 @@ def _specialised(function: Any, arguments: tuple[Any, ...], target: Target, fail
                 received = [_received(emitter, leaf, emitter.builder.extract_value(values[0], i)) for i, leaf in given]
                 if emitter.inline(function, (*bound, *_substituted(arguments, iter(received))), {}) is not None:
                     error = CompileError("a kernel must not return a value; write it to an array")
-                    error.trace.append((function.__code__.co_filename, function.__code__.co_firstlineno, function.__name__))
+                    error.trace.append(
+                        (function.__code__.co_filename, function.__code__.co_firstlineno, function.__name__)
+                    )
                     raise error
         except CompileError as error:  # Numba would wrap it in its own
             failures.append(error)
@@ -194,7 +196,9 @@ def compile_kernel(
             options = {"lineinfo": lineinfo, "fastmath": fastmath, "nvvm_options": {"opt": 3, "fastmath": fastmath}}
             result = compiler.compile_cuda(source, types.void, signature, cc=target.cc, **options)
         except (errors.NumbaError, CompileError) as error:
-            failure = failures[0] if failures else error if isinstance(error, CompileError) else CompileError(str(error))
+            failure = (
+                failures[0] if failures else error if isinstance(error, CompileError) else CompileError(str(error))
+            )
             raise failure.with_traceback(None) from failure.__cause__
         finally:
             state.target = before

@@ -182,7 +182,11 @@ FUNCTIONS: dict[Any, Function] = {
     **{getattr(operator, name): _operator(getattr(operator, name)) for name in (*_BINARY.values(), *_UNARY.values())},
     **{getattr(np, name): _operator(getattr(operator, op)) for name, op in (_BINARY | _UNARY).items()},
     **{getattr(np, name): _float_function(symbol) for name, symbol in _LIBDEVICE.items()},
-    **{getattr(math, name): _float_function(name) for name in (*_LIBDEVICE.values(), "erf", "erfc", "pow") if name != "rint"},
+    **{
+        getattr(math, name): _float_function(name)
+        for name in (*_LIBDEVICE.values(), "erf", "erfc", "pow")
+        if name != "rint"
+    },
     **{getattr(math, name): _rounded(name) for name in _KEEPS_INTEGERS},
     **dict.fromkeys((math.isnan, np.isnan), lambda emitter, x: x != x),
     **dict.fromkeys((math.isinf, np.isinf), _is_infinite),

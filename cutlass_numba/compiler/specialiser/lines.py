@@ -32,6 +32,8 @@ class Lines:
             if key not in self._locations:
                 fields = [("line", max(line, 0)), ("column", 1), ("scope", self._scope(code)), ("inlinedAt", location)]
                 # add_debug_info would hash the whole chain
-                self._locations[key] = ir.DIValue(self.module, False, "DILocation", fields, str(len(self.module.metadata)))
+                self._locations[key] = ir.DIValue(
+                    self.module, False, "DILocation", fields, str(len(self.module.metadata))
+                )
             location = self._locations[key]
         return location

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from numba.cuda.core import analysis, ir
+from numba.cuda.core.bytecode import _FIXED_OFFSET
 
 from cutlass_numba.compiler.specialiser.bytecode import Blueprint, Cell, blocks_of
 from cutlass_numba.errors import CompileError
@@ -194,7 +195,7 @@ def _loops(code: types.CodeType, blocks: dict[int, Any], graph: Any, order: tupl
             label, s = found
             iterator, first, dominators = s.value.value.name, blocks[label].terminator.truebr, graph.dominators()
             reach = tuple(other for other in order if other in loop.body or first in dominators[other])
-            is_comprehension = int(s.target.name[1:].partition("for_iter")[0]) in comprehensions
+            is_comprehension = int(s.target.name[1:].partition("for_iter")[0]) - _FIXED_OFFSET in comprehensions
         assigned = frozenset(s.target.name for s in assignments) - restored
         loops[header] = Loop(body, reach, assigned, iterator, is_comprehension)
     return loops

@@ -1,0 +1,131 @@
+"""Moves, loads and stores."""
+
+from typing import Any
+
+import numpy as np
+
+from cutlass_numba.emulator import access
+from cutlass_numba.emulator.access import SPACE_NAMES, SPACES
+from cutlass_numba.emulator.decoding import (
+    CACHE_HINTS,
+    FLOATS,
+    INTEGERS,
+    SCOPES,
+    Decoder,
+    Formula,
+    Opcode,
+    Operation,
+    formula,
+    instruction,
+)
+from cutlass_numba.emulator.errors import MemoryAccessError
+from cutlass_numba.emulator.memory import RANK_SHIFT, UNITS, WINDOW_SHIFT, WINDOWS
+from cutlass_numba.emulator.special import CLOCKS
+from cutlass_numba.emulator.syntax import BITS, DTYPES, Special, Variable
+from cutlass_numba.emulator.wave import Wave
+
+_ACCESS = (
+    f"{INTEGERS} {FLOATS} b8 u8 s8 {SPACE_NAMES} {SCOPES} {CACHE_HINTS} v2 v4 v8 "
+    "weak volatile relaxed acquire release mmio nc ca cg cs lu cv wb wt"
+)
+
+
+@instruction("mov", f"pred {INTEGERS} {FLOATS}")
+def _move(decoder: Decoder) -> Operation:
+    name, (result, source) = decoder.opcode.type, decoder.take(2)
+    whole = DTYPES[name if name == "pred" else f"b{BITS[name]}"]
+    if isinstance(source, tuple):
+        bits = BITS[name] // len(source)
+        d, readers = decoder.target(result, name), [decoder.reader(item, f"b{bits}") for item in source]
+        return lambda w: w.put(d, sum(read(w).astype(whole) << bits * i for i, read in enumerate(readers)))  # type: ignore[arg-type]
+    if isinstance(result, tuple):
+        bits = BITS[name] // len(result)
+        s, slots, part = (
+            decoder.source(source, name),
+            [decoder.target(item, f"b{bits}") for item in result],
+            f"u{bits // 8}",
+        )
+
+        def split(w: Wave) -> None:
+            value = w.registers[s].view(whole)
+            for i, slot in enumerate(slots):
+                w.put(slot, (value >> bits * i).astype(part))
+
+        return split
+    d = decoder.target(result, name)
+    if isinstance(source, Special) and source.name in CLOCKS:
+        return lambda w: w.put(d, w.fill(w.evaluate(source), BITS[name]))
+    s = decoder.source(source, name)
+    return lambda w: w.put(d, w.registers[s])
+
+
+def space_of(decoder: Decoder, address: Any) -> str:
+    """The memory that an instruction addresses. The parameters of an inlined function are in local memory."""
+    space = decoder.opcode.choice(SPACE_NAMES)
+    base = getattr(address, "base", None)
+    return SPACES[base.space] if isinstance(base, Variable) and space in ("", "param") else SPACES[space]
+
+
+@instruction("ld ldu", _ACCESS)
+def _load(decoder: Decoder) -> Operation:
+    op, site, (results, operand, *_) = decoder.opcode, decoder.site, decoder.take(2, 3)
+    count, element = int(op.choice("v2 v4 v8", "v1")[1]), DTYPES[op.type]
+    targets = [decoder.extender(item, op.type) for item in decoder.vector(results, count)]
+    address, space, size = (
+        decoder.address(operand),
+        space_of(decoder, operand),
+        UNITS[count * element.itemsize].itemsize,
+    )
+
+    def run(w: Wave) -> None:
+        values = access.load(w, site, space, address(w), w.active.index, size).view(element).reshape(-1, count)
+        for (slot, extend), value in zip(targets, np.ascontiguousarray(values.T), strict=True):
+            w.put_active(slot, extend(value) if extend else value)
+
+    return run
+
+
+@instruction("st", _ACCESS)
+def _store(decoder: Decoder) -> Operation:
+    op, site, (operand, sources, *_) = decoder.opcode, decoder.site, decoder.take(2, 3)
+    count, element = int(op.choice("v2 v4 v8", "v1")[1]), DTYPES[op.type]
+    readers = [decoder.reader(item, op.type) for item in decoder.vector(sources, count)]
+    address, space, unit = decoder.address(operand), space_of(decoder, operand), UNITS[count * element.itemsize]
+
+    def run(w: Wave) -> None:
+        values = np.empty((w.active.count, count), element)
+        for i, read in enumerate(readers):
+            values[:, i] = w.active.pick(read(w))
+        access.store(w, site, space, address(w), w.active.index, values.view(unit).reshape(-1))
+
+    return run
+
+
+@formula("cvta", f"to {SPACE_NAMES} u64")
+def _convert_address(op: Opcode) -> Formula:
+    window = np.uint64(WINDOWS.get(op.choice(SPACE_NAMES).partition(":")[0], 0))
+    return Formula(lambda a: a - window if "to" in op else a + window, "u64", ("u64",))
+
+
+@formula("isspacep", SPACE_NAMES)
+def _is_in_space(op: Opcode) -> Formula:
+    window = WINDOWS.get(op.choice(SPACE_NAMES).partition(":")[0])
+    if window is None:
+        return Formula(lambda a: a < min(WINDOWS.values()), "pred", ("u64",))
+    return Formula(lambda a: a >> WINDOW_SHIFT == window >> WINDOW_SHIFT, "pred", ("u64",))
+
+
+@instruction("mapa", "shared::cluster u32 u64")
+def _map_address(decoder: Decoder) -> Operation:
+    name, site, (result, source, rank) = decoder.opcode.type, decoder.site, decoder.take(3)
+    d, address, block = decoder.target(result, name), decoder.reader(source, name), decoder.reader(rank, "u32")
+    mask = ~DTYPES[name].type(0xFF << RANK_SHIFT)
+
+    def run(w: Wave) -> None:
+        outside = w.active.where(block(w) >= w.geometry.cluster_blocks)
+        if outside.count:
+            cause = f"a cluster of {w.geometry.cluster_blocks} blocks has no rank {block(w)[outside.index[0]]}"
+            raise w.fault(MemoryAccessError, site, outside.index[0], cause)
+        w.put(d, address(w) & mask | block(w) << RANK_SHIFT)
+
+    return run
