@@ -72,6 +72,7 @@ CALLS: dict[str, Callable[[int], tuple[int, Callable[..., Any]]]] = {
 }
 # These pop one operand into the container that lies `argument` places down the stack.
 UPDATES = {"LIST_EXTEND": "extend", "DICT_UPDATE": "update", "DICT_MERGE": "update", "SET_UPDATE": "update"}
+INTRINSIC_LIST_TO_TUPLE = 6
 FUNCTION_ATTRIBUTES = {1: "defaults", 2: "kwdefaults", 4: "annotations", 8: "closure"}
 
 
@@ -92,6 +93,8 @@ class Runner(byteflow.TraceRunner):
         if inst.opname in CALLS:
             count, helper = CALLS[inst.opname](inst.arg)
             state.push(call(helper, *pop(count)))
+        elif inst.opname == "CALL_INTRINSIC_1" and inst.arg == INTRINSIC_LIST_TO_TUPLE:
+            state.push(call(tuple, state.pop()))
         elif inst.opname in UPDATES:
             value = state.pop()
             call(operator.call, call(operator.attrgetter(UPDATES[inst.opname]), state.peek(inst.arg)), value)
