@@ -63,6 +63,11 @@ class FmaAtom(ScalarAtom):
     def opcode(self) -> str:
         return f"{'mad.lo' if is_integer(self._real) else 'fma.rn'}.{ptx_name(self._real)}"
 
+    @property
+    def _integer_instruction(self) -> Any:
+        constraints = "=l,l,l,l" if self.accumulator.itemsize == 8 else "=r,r,r,r"
+        return inline_ptx(f"{self.opcode} $0, $1, $2, $3;", constraints, pure=True, results=self.accumulator)
+
     @device_function
     def __call__(self, c: Any, a: Any, b: Any) -> None:
         """Adds `a[0] * b[0]` to `c[0]`. A real operand of a complex product costs two FMAs, not four."""
@@ -74,7 +79,7 @@ class FmaAtom(ScalarAtom):
             pair, scale = (x, y) if is_complex(self.a) else (y, x)
             c[0] = complex(fma(pair.real, scale, z.real), fma(pair.imag, scale, z.imag))
         elif is_integer(self.accumulator):
-            c[0] = self.accumulator.type(x) * self.accumulator.type(y) + z
+            c[0] = self._integer_instruction(self.accumulator.type(x), self.accumulator.type(y), z)
         else:
             c[0] = fma(self.accumulator.type(x), self.accumulator.type(y), z)
 

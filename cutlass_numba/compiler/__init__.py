@@ -8,7 +8,7 @@ from cutlass_numba.compiler.kernel import compile_ptx
 from cutlass_numba.compiler.numba_module import cuda, numba_cuda
 from cutlass_numba.compiler.parameters import ArrayParameter, Parameter, TensorMapParameter, leaves
 from cutlass_numba.compiler.pointer import Pointer, pointer_to, shared_memory
-from cutlass_numba.compiler.primitives import bitcast, current_target, dtype_of, fma, rolled, select, unroll
+from cutlass_numba.compiler.primitives import bitcast, current_target, dtype_of, fma, in_kernel, rolled, select, unroll
 from cutlass_numba.compiler.trees import is_constant
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "device_function",
     "dtype_of",
     "fma",
+    "in_kernel",
     "inline_ptx",
     "is_constant",
     "leaves",

@@ -56,6 +56,11 @@ def dtype_of(x: Any) -> DType:
     raise CompileError(f"dtype_of needs a number, got {describe(x)}")
 
 
+def in_kernel() -> bool:
+    """Whether this runs as device code, and not as plain Python."""
+    return state.emitter is not None
+
+
 def current_target() -> Target:
     """The GPU generation that the kernel is being compiled for, known at compile time."""
     return device_only("current_target()").target

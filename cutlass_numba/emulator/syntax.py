@@ -1,12 +1,14 @@
 """The data that PTX text is parsed into."""
 
 import linecache
+import os
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 _WIDTHS = (8, 16, 32, 64)
+_WRAPPER = os.path.join("compiler", "specialiser", "entry.py")  # every kernel of ours is called from there
 
 # How a register of each type is seen. Floats that NumPy is slow at, or lacks, stay as bits.
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -146,7 +148,7 @@ class Instruction:
         lines = [f"{self.opcode} (line {self.line} of the PTX)"]
         location = self.location
         while location is not None:
-            if location.line:
+            if location.line and not location.file.endswith(_WRAPPER):
                 lines.append(f"{indent}{'at' if len(lines) == 1 else 'called from'} {location}")
             location = location.caller
         return "\n".join(lines)

@@ -1,15 +1,8 @@
 """Traces a NumPy function, and turns it into a device function that computes one element."""
 
-from cutlass_numba.errors import CompileError
-from cutlass_numba.fusion.sources import Captured, Element, Number
+from cutlass_numba.fusion.capture import snapshot
+from cutlass_numba.fusion.program import Program
+from cutlass_numba.fusion.sources import Captured, Element, Number, Reduced
+from cutlass_numba.fusion.tracing import Finish, Trace, trace
 
-
-def capture(function):
-    return function
-
-
-def trace(function, shape, dtype, args=(), *, out_dtype=None):
-    raise CompileError("fused functions are not available")
-
-
-__all__ = ["Captured", "Element", "Number", "capture", "trace"]
+__all__ = ["Captured", "Element", "Finish", "Number", "Program", "Reduced", "Trace", "snapshot", "trace"]

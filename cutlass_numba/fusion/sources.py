@@ -31,4 +31,10 @@ class Captured(NamedTuple):
     repeats: tuple[int, ...]
 
 
-Source = Element | Number | Captured
+class Reduced(NamedTuple):
+    """The result of the trace's reduction that has this `number`."""
+
+    number: int
+
+
+Source = Element | Number | Captured | Reduced

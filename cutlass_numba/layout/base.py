@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from cutlass_numba.compiler import Component, device_function
+from cutlass_numba.compiler import Component, device_function, in_kernel
 from cutlass_numba.errors import ConfigError, ShapeError
 from cutlass_numba.layout.coord import Coord, Index, MatrixCoord, ceil_div, check_rank
 
@@ -14,8 +14,8 @@ _HOST_VALUES = (int, float, complex, str, type(None), np.generic, np.ndarray, tu
 
 @device_function
 def widen(index: Index) -> Index:
-    """`index` in 64 bits, so that no product with it wraps. A Python int needs no help."""
-    return index if isinstance(index, int) else np.int64(index)
+    """`index` in 64 bits, so that no product with it wraps. In plain Python an int needs no help."""
+    return index if isinstance(index, int) and not in_kernel() else np.int64(index)
 
 
 def _is_bad_integer(value: Any, least: float) -> bool:

@@ -1,7 +1,9 @@
-"""Conversions between element types, and complex and activation functions in device code."""
+"""Conversions between element types, and complex, activation and reduction functions in device code."""
 
+from cutlass_numba.numeric import activation, complex
 from cutlass_numba.numeric.conversion import convert
 from cutlass_numba.numeric.formats import widened
 from cutlass_numba.numeric.packing import pack, unpack
+from cutlass_numba.numeric.reduction import Reducer
 
-__all__ = ["convert", "pack", "unpack", "widened"]
+__all__ = ["Reducer", "activation", "complex", "convert", "pack", "unpack", "widened"]

@@ -32,12 +32,13 @@ class Draw(NamedTuple):
 
 @device_function
 def read(source, thread, dtype, count):
-    return (source.cast(dtype) + thread * count).load(count)
+    return Fragment.of(dtype, [source.cast(dtype)[thread * count + i] for i in range(count)])
 
 
 @device_function
 def write(out, thread, registers):
-    (out.cast(registers.dtype) + thread * len(registers)).store(registers)
+    for i, value in enumerate(registers):
+        out.cast(registers.dtype)[thread * len(registers) + i] = value
 
 
 @device_function

@@ -57,7 +57,7 @@ def _atomic(decoder: Decoder) -> Operation:
         for name, chosen, part in access.route(space, address(w)):
             lanes, values, old = w.active.index[chosen], [x[chosen] for x in given], np.empty(len(part), dtype)
             memory, offset = access.locate(w, site, name, part, lanes, size, True)
-            if memory is w.shared and w.races:
+            if memory is w.shared and w.races and not op.choice("and exch"):  # those two may initialise memory
                 w.races.read(site, offset, size, lanes)
             before = memory.read(offset, size)
             for turn in _turns(offset):

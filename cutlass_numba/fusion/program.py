@@ -1,0 +1,70 @@
+"""A traced function as device code."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cutlass_numba.compiler import Component, device_function
+from cutlass_numba.dtypes import DType, is_complex
+from cutlass_numba.fusion.operations import OPERATIONS, wrapped
+from cutlass_numba.numeric import convert, widened
+
+
+class Step(NamedTuple):
+    """One operation in `dtype`. Its arguments are numbered: the program's inputs, and then each step's result."""
+
+    name: str
+    dtype: DType
+    arguments: tuple[int, ...]
+    detail: Any = None
+
+
+class Call(NamedTuple):
+    """A user's device function. `arguments` has `...` for each that is traced; `digest` changes when its code does."""
+
+    function: Any
+    digest: str
+    arguments: tuple[Any, ...]
+    keywords: tuple[str, ...]  # the names of the last arguments
+
+    @device_function
+    def __call__(self, values: Any) -> tuple[Any, ...]:
+        remaining = iter(values)
+        given = [next(remaining) if x is ... else x for x in self.arguments]
+        count = len(given) - len(self.keywords)
+        result = self.function(*given[:count], **dict(zip(self.keywords, given[count:], strict=True)))
+        return result if isinstance(result, tuple) else (result,)
+
+
+@dataclass(frozen=True)
+class Program(Component):
+    """Takes one number for each source, and gives one for each of `results`. With `coarse`, 11 bits are enough."""
+
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+    coarse: bool = False
+
+    @device_function
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+        values = list(inputs)
+        for step in self.steps:
+            values.append(self.apply(step, [values[i] for i in step.arguments]))
+        return tuple([values[i] for i in self.results])
+
+    @device_function
+    def apply(self, step: Step, arguments: Any) -> Any:
+        name, dtype = step.name, step.dtype
+        if name == "call":
+            return step.detail(arguments)
+        if name in ("convert", "result"):
+            return convert(
+                convert(arguments[0] if name == "convert" else arguments[0][step.detail], dtype), widened(dtype)
+            )
+        if name == "astype":
+            return wrapped(arguments[0], dtype)
+        if name == "literal power":
+            return convert(arguments[0], dtype) ** step.detail
+        operation, kept = OPERATIONS[name], int(name == "where")
+        arguments = arguments[:kept] + [convert(x, dtype) for x in arguments[kept:]]
+        if is_complex(dtype) and operation.on_complex is not None:
+            return operation.on_complex(*arguments)
+        return operation.function(*arguments, self.coarse) if operation.takes_coarse else operation.function(*arguments)
