@@ -42,7 +42,7 @@ _NAMES = {
         "shared_memory",
         "unroll",
     ),
-    "runtime": ("jit", "options"),
+    "runtime": ("Packed", "jit", "options", "pack", "tensor_map", "unpack"),
     "device": ("GemmConfig", "Plan", "gemm", "plan"),
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}

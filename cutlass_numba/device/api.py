@@ -5,14 +5,15 @@ from typing import Any
 
 from cutlass_numba.device.config import GemmConfig
 from cutlass_numba.device.dispatch import Dispatcher, default_hierarchy, machine_of
+from cutlass_numba.device.fusions import Fusions
 from cutlass_numba.device.planned import Plan
 from cutlass_numba.device.request import Request
-from cutlass_numba.device.statement import Settings, Statement
+from cutlass_numba.device.statement import Settings
 from cutlass_numba.errors import ConfigError
-from cutlass_numba.fusion import capture
 from cutlass_numba.runtime import resolve_target, select_backend
 
 MAX_DISPATCHERS = 256
+_NONE: tuple = ()
 _dispatchers: dict[tuple, Dispatcher] = {}
 
 
@@ -39,12 +40,16 @@ def gemm(
     conj_b: bool = False,
     epilogue: Any = None,
     epilogue_args: Any = (),
+    prologue_a: Any = None,
+    prologue_a_args: Any = (),
+    prologue_b: Any = None,
+    prologue_b_args: Any = (),
     config: GemmConfig | None = None,
     arch: str | None = None,
     backend: str | None = None,
     stream: Any = None,
 ) -> Any:
-    """Returns `epilogue(alpha * a @ b + beta * c, *epilogue_args)`, as the same kind of array as the inputs.
+    """Returns `epilogue(alpha * prologue_a(a) @ prologue_b(b) + beta * c)`, as the same kind of array as the inputs.
 
     Args:
         a, b: Shapes and batches as for `np.matmul`. Layouts are read from the strides, and any strides work.
@@ -53,10 +58,12 @@ def gemm(
         out: Where to write the result, which may overlap any input. A tuple, for an epilogue that returns one.
         out_dtype: By default `out`'s type, else the inputs' float type, int32 for bytes, and bfloat16 for fp8.
         accumulator: By default float32 for floats of up to 32 bits, int32 for narrow integers, else the inputs' type.
-        math: None keeps full precision. Else `"tf32"`, `"fast_accum"` (fp8) or `"saturate"` (narrow integers).
+        math: None keeps full precision. Else `"tf32"`, `"fast_accum"` (fp8), `"saturate"` (narrow integers), or for
+            1-bit operands `"xor_popc"` or `"and_popc"`.
         conj_a, conj_b: Whether to conjugate that operand first.
         epilogue: A NumPy function of the result. It is traced on every call, and runs inside the kernel.
-        epilogue_args: Its further arguments.
+        prologue_a, prologue_b: NumPy functions of each operand, which run between its load and the multiply.
+        epilogue_args, prologue_a_args, prologue_b_args: The further arguments of each.
         config: A `GemmConfig`. What it leaves open is chosen by a cost model.
         arch: Use no instruction newer than this generation's, such as `"sm_80"`.
         backend: `"gpu"` or `"emulator"`. By default `CUTLASS_NUMBA_BACKEND`, else the GPU if there is one.
@@ -64,7 +71,8 @@ def gemm(
     """
     request = Request(a, b, c, alpha, beta, out)
     chosen = select_backend(backend, request.arrays)
-    key = (out_dtype, accumulator, math, conj_a, conj_b, config, chosen, resolve_target(arch, chosen))
+    key = out_dtype, accumulator, math, conj_a, conj_b, prologue_a is not None, prologue_b is not None, config
+    key += chosen, resolve_target(arch, chosen)  # type: ignore[assignment]
     try:
         dispatcher = _dispatchers.get(key) or _new_dispatcher(key)
     except TypeError:
@@ -73,7 +81,12 @@ def gemm(
             "must be types (a tuple of them, for several outputs), a string and a cn.GemmConfig"
         ) from None
     statement = dispatcher.statement(request)
-    return dispatcher.run(request, statement, dispatcher.trace(statement, epilogue, epilogue_args), stream)
+    functions, arguments = (epilogue, prologue_a, prologue_b), (epilogue_args, prologue_a_args, prologue_b_args)
+    is_plain = (
+        epilogue is prologue_a is prologue_b is None and epilogue_args is prologue_a_args is prologue_b_args is _NONE
+    )
+    traces = None if is_plain else Fusions.of(functions, arguments).traced(request, statement)
+    return dispatcher.run(request, statement, traces, stream)
 
 
 def plan(
@@ -91,6 +104,10 @@ def plan(
     conj_b: bool = False,
     epilogue: Any = None,
     epilogue_args: Any = (),
+    prologue_a: Any = None,
+    prologue_a_args: Any = (),
+    prologue_b: Any = None,
+    prologue_b_args: Any = (),
     config: GemmConfig | None = None,
     arch: str | None = None,
     backend: str | None = None,
@@ -99,10 +116,12 @@ def plan(
     """Takes `gemm`'s arguments, chooses and compiles the kernels, and returns them as a `Plan`. It launches nothing."""
     request = Request(a, b, c, alpha, beta, out)
     chosen = select_backend(backend, request.arrays)
-    settings = Settings(out_dtype, accumulator, math, conj_a, conj_b)
-    fusion = capture(epilogue) if callable(epilogue) else epilogue, epilogue_args
-    statement = Statement(request, settings)
-    traced = Dispatcher.trace(statement, *fusion)
-    problem = statement.problem(request, traced, statement.results(request, traced), overlaps=False)
-    hierarchy = default_hierarchy(problem, config, machine_of(chosen, resolve_target(arch, chosen)))
-    return Plan(request, settings, chosen, hierarchy, (alpha, beta), fusion)
+    settings = Settings(out_dtype, accumulator, math, conj_a, conj_b, prologue_a is not None, prologue_b is not None)
+    fusions = Fusions.of((epilogue, prologue_a, prologue_b), (epilogue_args, prologue_a_args, prologue_b_args))
+    chooser = partial(default_hierarchy, config=config, machine=machine_of(chosen, resolve_target(arch, chosen)))
+    return Plan(request, settings, chosen, chooser, (alpha, beta), fusions.bound())
+
+
+def forget_choices() -> None:
+    """Makes `gemm` choose again, after the tuned choices have changed."""
+    _dispatchers.clear()

@@ -15,7 +15,7 @@ _MIXABLE = (_BYTES, _NIBBLES, dtypes.FLOAT8)  # one instruction takes any two of
 
 # Each kind of math, and the operands that it is for.
 MATHS: dict[str, tuple[DType, ...]] = {
-    "tf32": (dtypes.float32,),
+    "tf32": (dtypes.float32, dtypes.complex64),
     "fast_accum": dtypes.FLOAT8,
     "saturate": (*_BYTES, *_NIBBLES),
     "xor_popc": (dtypes.uint1,),
@@ -66,6 +66,7 @@ class Arithmetic:
             raise ConfigError(f"math={math!r} must be None or one of {', '.join(map(repr, MATHS))}")
         if math is not None and a not in MATHS[math]:
             raise ConfigError(f"math={math!r} is for {' or '.join(map(str, MATHS[math]))} operands, not {a}; drop it")
+        math = "and_popc" if a == dtypes.uint1 and math is None else math
         output = dtypes.bfloat16 if a in dtypes.FLOAT8 else dtypes.int32 if is_integer(a) and sizeof_bits(a) <= 8 else a
         return Arithmetic(a, b, _accumulator(a, accumulator), math, output)
 

@@ -32,6 +32,7 @@ class Machine:
     target: Target
     shared_bytes: int
     multiprocessors: int
+    model: str | None = None  # of a real GPU
 
 
 def registers_per_thread(threads: int) -> int:
@@ -48,10 +49,15 @@ class Hierarchy:
     arithmetic: Arithmetic
     k_major: tuple[bool, bool]
     machine: Machine
+    stored: tuple[DType | None, DType | None] = (None, None)  # the types that prologues start from
 
     @property
     def is_wgmma(self) -> bool:
         return bool(self.config.op_class == "wgmma")
+
+    @property
+    def uses_tma(self) -> bool:
+        return self.is_wgmma and all(dtype is None for dtype in self.stored)
 
     @cached_property
     def mainloop(self) -> Any:
@@ -68,6 +74,7 @@ class Hierarchy:
             target,
             arithmetic.math,
             config.cluster[:2],
+            self.stored,
         ).mainloop
 
     @property
@@ -83,24 +90,26 @@ class Hierarchy:
     def trades_registers(self) -> bool:
         plain = registers_per_thread(self.mainloop.threads + WARP_THREADS)
         is_tight = self.accumulator_registers + 1.5 * WORKING_REGISTERS > plain
-        return self.is_wgmma and self.warps // WARPGROUP_WARPS in REGISTER_SPLITS and is_tight
+        return self.uses_tma and self.warps // WARPGROUP_WARPS in REGISTER_SPLITS and is_tight
 
     @property
     def registers(self) -> int:
         """The most that a thread with accumulators can have."""
         if self.trades_registers:
             return REGISTER_SPLITS[self.warps // WARPGROUP_WARPS][1]
-        return registers_per_thread(self.mainloop.threads + WARP_THREADS * self.is_wgmma)
+        return registers_per_thread(self.mainloop.threads + WARP_THREADS * self.uses_tma)
 
-    def staged_epilogue(self, width: int = 1, parts: int = 1, transposed: bool = False) -> Epilogue:
+    def staged_epilogue(
+        self, width: int = 1, parts: int = 1, transposed: bool = False, reduces: bool = False
+    ) -> Epilogue:
         cluster, slices = self.config.cluster, self.config.threadblock[2] // self.config.warp[2]
         return Epilogue(
-            self.mainloop.layout, self.warps, width, parts, transposed, slices, cluster[2], prod(cluster[:2])
+            self.mainloop.layout, self.warps, width, parts, transposed, slices, cluster[2], prod(cluster[:2]), reduces
         )
 
     def tma_epilogue(self, dtype: DType) -> TmaEpilogue | None:
         """With as many buffers as shared memory has room for; None where this path cannot serve."""
-        if not self.is_wgmma or self.config.cluster[2] > 1 or dtype.itemsize > 4:
+        if not self.uses_tma or self.config.cluster[2] > 1 or dtype.itemsize > 4:
             return None
         spare = max(0, self.registers - self.mainloop.layout.words - WORKING_REGISTERS) * (not self.mainloop.promote)
         epilogue = TmaEpilogue(self.mainloop.layout, self.warps, dtype, 1, min(spare, 72))
@@ -112,7 +121,7 @@ class Hierarchy:
         return replace(epilogue, buffers=buffers) if buffers else None
 
     def kernel(self, epilogue: EpilogueBase) -> Any:
-        if self.is_wgmma:
+        if self.uses_tma:
             return GemmWarpSpecialized(self.mainloop, epilogue, self.trades_registers)
         return Gemm(self.mainloop, epilogue)
 
@@ -126,7 +135,7 @@ class Hierarchy:
         """How many blocks the assembler should leave room for on a multiprocessor, at no risk of spills."""
         if self.trades_registers:
             return 1
-        need = self.accumulator_registers + WORKING_REGISTERS + (16 if self.is_wgmma else self.operand_registers)
+        need = self.accumulator_registers + WORKING_REGISTERS + (16 if self.uses_tma else self.operand_registers)
         fitting = [
             n for n in (2, 3, 4) if registers_per_thread(n * kernel.threads) >= need and n * kernel.threads <= 1024
         ]
@@ -136,12 +145,16 @@ class Hierarchy:
     def operand_registers(self) -> int:
         """Two steps' fragments, and what the loaders hold of a tile."""
         loop = self.mainloop
-        fragment_bytes = sum(
-            it.extent * loop.warp.k_step * it.tile.element_bits // 8 for it in (loop.warp.a, loop.warp.b)
-        )
         if self.config.op_class == "simt":
-            fragment_bytes = WARP_THREADS * sum(loop.warp.thread.shape) * self.arithmetic.a.itemsize // 2
-        staged_bytes = sum(x.tile.size_bytes for x in (loop.loader_a, loop.loader_b) if not x.is_async)
+            fragment_bytes = (
+                WARP_THREADS * sum(loop.warp.thread.shape) * max(self.arithmetic.a.itemsize, loop.warp.k_step) // 2
+            )
+        else:
+            iterators = () if self.is_wgmma else (loop.warp.a, loop.warp.b)
+            fragment_bytes = sum(it.extent * loop.warp.k_step * it.tile.element_bits // 8 for it in iterators)
+        staged_bytes = sum(
+            prod(x.shape) * x.element_bits // 8 for x in (loop.loader_a, loop.loader_b) if not x.is_async
+        )
         return int(2 * fragment_bytes // WARP_THREADS + staged_bytes // loop.threads) // 4
 
     def check(self) -> None:
@@ -149,9 +162,9 @@ class Hierarchy:
         config, target = self.config, self.machine.target
         if prod(config.cluster) > 1 and not target.has_clusters:
             raise ConfigError(f"cluster={config.cluster} needs sm_90 or later, not {target.name}; drop it")
-        if prod(config.cluster[:2]) > 1 and not self.is_wgmma:
+        if prod(config.cluster[:2]) > 1 and not self.uses_tma:
             raise ConfigError(
-                f"cluster={config.cluster} shares loads by TMA, which only op_class='wgmma' uses; drop it"
+                f"cluster={config.cluster} shares loads by TMA, which only 'wgmma' without a prologue uses; drop it"
             )
         if prod(config.cluster) > MAX_CLUSTER_BLOCKS:
             raise ConfigError(

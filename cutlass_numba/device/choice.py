@@ -7,8 +7,9 @@ from itertools import product
 from math import prod
 
 from cutlass_numba import dtypes
-from cutlass_numba.arch.mma import mma_atoms
+from cutlass_numba.arch.fma import scalar_atoms
 from cutlass_numba.arch.wgmma import WGMMA_M, WGMMA_MAX_N, WGMMA_TYPES, wgmma_k
+from cutlass_numba.arch.wmma import wmma_atoms
 from cutlass_numba.device.arithmetic import Arithmetic
 from cutlass_numba.device.assembly import Hierarchy, Machine
 from cutlass_numba.device.config import GemmConfig, Shape
@@ -17,6 +18,7 @@ from cutlass_numba.dtypes import sizeof_bits
 from cutlass_numba.errors import ConfigError
 from cutlass_numba.kernel.scheduler import ceil_div
 from cutlass_numba.target import Target
+from cutlass_numba.threadblock.default_mma_core import tensor_op_atoms
 
 # The (m, n) of the tiles that are tried. Each is a kernel to compile, so they are few.
 TILES = {
@@ -27,10 +29,11 @@ TILES = {
         (256, 128),
     ),
     "tensorop": ((64, 64), (32, 64), (64, 128), (128, 64), (128, 128), (128, 256)),
+    "wmma": ((64, 64), (128, 128)),
     "simt": ((64, 64), (32, 32), (64, 128), (128, 128)),
 }
 CLUSTERS = ((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8))
-MAX_STAGES = {"wgmma": 8, "tensorop": 4, "simt": 2}
+MAX_STAGES = {"wgmma": 8, "tensorop": 4, "wmma": 3, "simt": 2}
 SAME_COST_CYCLES = 300  # a tiling later in the lists must gain this much to be worth another kernel
 
 
@@ -44,8 +47,10 @@ def _instructions(op_class: str, arithmetic: Arithmetic, target: Target) -> list
     if op_class == "wgmma":
         return [(WGMMA_M, WGMMA_MAX_N, wgmma_k(arithmetic.a))] if target.has_wgmma and types in WGMMA_TYPES else []
     if op_class == "tensorop":
-        return list(dict.fromkeys(atom.instruction_shape for atom in mma_atoms(*types, target)))
-    return [(1, 1, 1)] if op_class == "simt" else []
+        return list(dict.fromkeys(atom.instruction_shape for atom in tensor_op_atoms(*types, target)))
+    if op_class == "wmma":
+        return list(dict.fromkeys(atom.shape for atom in wmma_atoms(*types, target)))
+    return [atom.shape for atom in scalar_atoms(*types[:3]) if atom.shape[2] > 1] + [(1, 1, 1)]
 
 
 def _adapted(op_class: str, work: Workload, target: Target) -> Workload:
@@ -53,7 +58,10 @@ def _adapted(op_class: str, work: Workload, target: Target) -> Workload:
     arithmetic = work.arithmetic
     if op_class == "tensorop" and arithmetic.a in dtypes.FLOAT8 and not _instructions(op_class, arithmetic, target):
         return work._replace(arithmetic=replace(arithmetic, a=dtypes.float16, b=dtypes.float16, math=None))
-    if op_class == "wgmma" and sizeof_bits(arithmetic.a) != 16:
+    if op_class == "simt" and arithmetic.a in dtypes.SUB_BYTE:
+        math = None if arithmetic.math == "and_popc" else arithmetic.math
+        return work._replace(arithmetic=replace(arithmetic, a=dtypes.int8, b=dtypes.int8, math=math))
+    if (op_class == "wgmma" and sizeof_bits(arithmetic.a) != 16) or arithmetic.a in dtypes.SUB_BYTE:
         return work._replace(k_major=(True, True))
     return work
 
@@ -62,9 +70,10 @@ def _op_classes(work: Workload, given: GemmConfig, target: Target) -> list[str]:
     if given.op_class is not None:
         return [given.op_class]
     if given.instruction is not None:
-        return ["wgmma" if given.instruction[0] == WGMMA_M else "simt" if given.instruction[0] < 8 else "tensorop"]
+        m, n, _ = given.instruction
+        return ["wgmma" if m == WGMMA_M else "simt" if m < 8 else "wmma" if m * n == 256 else "tensorop"]
     order = ["wgmma", "tensorop", "simt"]
-    if dtypes.is_integer(work.arithmetic.a) and not all(work.k_major):  # mma.sync's loader transposes on the way
+    if work.is_interleaved or (dtypes.is_integer(work.arithmetic.a) and not all(work.k_major)):  # TMA needs a repack
         order = ["tensorop", "wgmma", "simt"]
     return [name for name in order if _instructions(name, _adapted(name, work, target).arithmetic, target)]
 
@@ -72,9 +81,9 @@ def _op_classes(work: Workload, given: GemmConfig, target: Target) -> list[str]:
 def _tile_k(op_class: str, work: Workload, tile: tuple[int, int], machine: Machine) -> int:
     bits = sizeof_bits(work.arithmetic.a)
     if op_class == "simt":
-        return 8 if bits > 32 or min(tile) > 64 else 16
+        return 32 if bits == 8 else 8 if bits > 32 or min(tile) > 64 else 16
     is_roomy = machine.target.has_cp_async and machine.shared_bytes >= 6 * sum(tile) * 128 and all(work.k_major)
-    return (1024 if op_class == "wgmma" or bits == 64 or (is_roomy and bits < 16) else 512) // bits
+    return (1024 if op_class == "wgmma" or bits >= 64 or (is_roomy and bits < 16) else 512) // bits
 
 
 def _threadblocks(op_class: str, work: Workload, given: GemmConfig, machine: Machine) -> list[Shape]:
@@ -83,7 +92,7 @@ def _threadblocks(op_class: str, work: Workload, given: GemmConfig, machine: Mac
     if given.warp is not None:
         m, n, k = given.warp
         return [(m * i, n * j, k) for i, j in ((2, 2), (2, 1), (1, 2), (1, 1), (2, 4))]
-    tiles = TILES.get(op_class, ((64, 64),))
+    tiles = TILES[op_class]
     if op_class == "wgmma" and given.instruction is not None:
         tiles = ((WGMMA_M, given.instruction[1]), (2 * WGMMA_M, given.instruction[1]))
     elif op_class == "wgmma" and not work.k_major[1]:  # narrower lines than 128 bytes slow TMA down
@@ -102,7 +111,13 @@ def _warp(op_class: str, work: Workload, threadblock: Shape, given: GemmConfig) 
         n = n if n <= WGMMA_MAX_N else n // ceil_div(n, WGMMA_MAX_N)
         return (m // 2 if m % 128 == 0 and m > 128 else WGMMA_M), n, k
     most = (8192 if op_class == "simt" else 16384) // max(4, work.arithmetic.accumulator.itemsize)
-    least = (8, 8) if op_class == "simt" else (16, 16 if given.instruction in (None, (8, 8, 4)) else 8)
+    least = (
+        (8, 8)
+        if op_class == "simt"
+        else (given.instruction or (16, 16))[:2]
+        if op_class == "wmma"
+        else (16, 16 if given.instruction in (None, (8, 8, 4)) else 8)
+    )
     m, n = m & -m, n & -n
     while m * n > most or m * n * 4 > threadblock[0] * threadblock[1]:
         if m > least[0] and (m >= n or n <= least[1]):
@@ -119,8 +134,8 @@ def _instruction(op_class: str, work: Workload, warp: Shape, target: Target) -> 
     if not shapes:
         arithmetic = work.arithmetic
         raise ConfigError(
-            f"op_class={op_class!r} cannot multiply {arithmetic.a} by {arithmetic.b} into {arithmetic.accumulator} with "
-            f"math={arithmetic.math!r} on {target.name}; leave op_class out"
+            f"op_class={op_class!r} cannot multiply {arithmetic.a} by {arithmetic.b} into {arithmetic.accumulator} "
+            f"with math={arithmetic.math!r} on {target.name}; leave op_class out"
             + ", or pass math='tf32'"
             * (arithmetic.a == dtypes.float32)
         )
@@ -141,6 +156,8 @@ def _splits(work: Workload, threadblock: Shape, cluster: Shape, given: GemmConfi
 
 def _tilings(op_class: str, work: Workload, given: GemmConfig, machine: Machine) -> Iterator[Tiling]:
     clusters = [given.cluster] if given.cluster else list(CLUSTERS if op_class == "wgmma" else CLUSTERS[:1])
+    if given.cluster is None and work.has_prologue:
+        clusters = [cluster for cluster in clusters if cluster[:2] == (1, 1)]
     if given.cluster is None and (given.split_k or given.split_k_mode):
         clusters = [cluster for cluster in clusters if cluster[2] == 1]
     for threadblock, cluster in product(_threadblocks(op_class, work, given, machine), clusters):
@@ -160,7 +177,7 @@ def _hierarchy(work: Workload, tiling: Tiling, swaps: bool, given: GemmConfig, m
         swizzle=given.swizzle or max(1, 2048 // (tiling.threadblock[0] * tiling.cluster[0])),
         swap_operands=swaps,
     )
-    hierarchy = Hierarchy(config, work.arithmetic, work.k_major, machine)
+    hierarchy = Hierarchy(config, work.arithmetic, work.k_major, machine, work.stored)
     if given.stages is None:
         hierarchy = replace(hierarchy, config=replace(config, stages=_stages(hierarchy)))
     hierarchy.check()
@@ -171,7 +188,9 @@ def _stages(hierarchy: Hierarchy) -> int:
     """As many as help and fit, given the hierarchy with two."""
     loop, config, machine = hierarchy.mainloop, hierarchy.config, hierarchy.machine
     most, stage_bytes, room = MAX_STAGES.get(config.op_class, 2), loop.stage.stride_bytes, machine.shared_bytes
-    if hierarchy.is_wgmma:
+    if any(dtype is not None for dtype in hierarchy.stored):
+        most = 2
+    elif hierarchy.is_wgmma:
         room -= 256 + hierarchy.staged_epilogue().shared_bytes * (config.cluster[2] == 1)
     elif not machine.target.has_cp_async or (sizeof_bits(hierarchy.arithmetic.a) <= 8 and not any(hierarchy.k_major)):
         most = 2

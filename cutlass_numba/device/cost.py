@@ -6,7 +6,7 @@ Only the order of the estimates matters. The constants were fitted on an H100.
 from typing import NamedTuple
 
 from cutlass_numba.device.arithmetic import Arithmetic
-from cutlass_numba.dtypes import is_complex, sizeof_bits
+from cutlass_numba.dtypes import DType, is_complex, sizeof_bits
 from cutlass_numba.kernel.scheduler import ceil_div
 
 Shape = tuple[int, int, int]
@@ -24,6 +24,12 @@ class Workload(NamedTuple):
     output_bytes: int  # of one element
     is_column_major: bool
     is_output_aligned: bool
+    stored: tuple[DType | None, DType | None] = (None, None)  # the types that prologues start from
+    is_interleaved: bool = False
+
+    @property
+    def has_prologue(self) -> bool:
+        return any(dtype is not None for dtype in self.stored)
 
     @property
     def transposed(self) -> "Workload":
@@ -31,7 +37,12 @@ class Workload(NamedTuple):
         arithmetic = Arithmetic(old.b, old.a, old.accumulator, old.math, old.default_output)
         k_major = self.k_major[1], self.k_major[0]
         return self._replace(
-            m=self.n, n=self.m, arithmetic=arithmetic, k_major=k_major, is_column_major=not self.is_column_major
+            stored=(self.stored[1], self.stored[0]),
+            m=self.n,
+            n=self.m,
+            arithmetic=arithmetic,
+            k_major=k_major,
+            is_column_major=not self.is_column_major,
         )
 
 

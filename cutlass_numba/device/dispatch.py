@@ -1,4 +1,4 @@
-"""Finds or prepares the launches for a call, and makes them."""
+"""From a request to its launches, remembering everything that the next such request can reuse."""
 
 from collections.abc import Callable
 from math import prod
@@ -7,18 +7,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cutlass_numba import dtypes
-from cutlass_numba.device import operands
+from cutlass_numba.device import operands, tuning
 from cutlass_numba.device.assembly import Hierarchy, Machine
 from cutlass_numba.device.choice import choose
 from cutlass_numba.device.config import GemmConfig
 from cutlass_numba.device.cost import Workload
-from cutlass_numba.device.problem import ALIGNMENT, Problem
+from cutlass_numba.device.fusions import Traces
+from cutlass_numba.device.problem import Problem
 from cutlass_numba.device.request import Request, overlaps
 from cutlass_numba.device.schedule import Schedule
 from cutlass_numba.device.statement import Result, Settings, Statement
+from cutlass_numba.device.stating import state
+from cutlass_numba.device.view import ALIGNMENT
 from cutlass_numba.errors import ConfigError, DTypeError
-from cutlass_numba.fusion import Captured, Element, trace
-from cutlass_numba.runtime import Array, current_options
+from cutlass_numba.fusion import Captured
+from cutlass_numba.runtime import Array, Packed, current_options
 from cutlass_numba.target import Target
 
 MAX_STATEMENTS = 1024
@@ -28,21 +31,36 @@ def workload(problem: Problem) -> Workload:
     m, n, k = (max(1, extent) for extent in (problem.m, problem.n, problem.k))
     k_major = operands.is_k_major(problem.a, m, k), problem.gate == "halves" or operands.is_k_major(problem.b, n, k)
     upright = problem.transposed if problem.is_column_major else problem
-    output, shape = upright.outputs[0], upright.output_shape
-    is_aligned = output.is_aligned(shape, ALIGNMENT) and shape[-1] * output.dtype.itemsize % ALIGNMENT == 0
-    batch, size = max(1, prod(problem.batch)), output.dtype.itemsize
-    return Workload(batch, m, n, k, problem.arithmetic, k_major, size, problem.is_column_major, is_aligned)
+    shape, size = upright.output_shape, sum(view.dtype.itemsize for view in problem.outputs)
+    runs = [(view, ALIGNMENT // view.dtype.itemsize) for view in upright.outputs]
+    is_aligned = all(view.is_aligned(shape, run) and shape[-1] % run == 0 for view, run in runs)
+    stored = problem.a.dtype if problem.a.fused else None, problem.b.dtype if problem.b.fused else None
+    is_interleaved = any(
+        view.groups and view.groups[-1] and view.groups[-1].size * view.bits >= 8 * ALIGNMENT
+        for view in (problem.a, problem.b)
+    )
+    batch = max(1, prod(problem.batch))
+    return Workload(
+        batch, m, n, k, problem.arithmetic, k_major, size, problem.is_column_major, is_aligned, stored, is_interleaved
+    )
 
 
 def machine_of(backend: Any, target: Target) -> Machine:
     shared_bytes = min(target.shared_bytes, backend.target.shared_bytes)
-    return Machine(target, shared_bytes, backend.multiprocessors)
+    return Machine(
+        target, shared_bytes, backend.multiprocessors, backend.device_name if backend.name != "emulator" else None
+    )
+
+
+def check_config(config: Any) -> GemmConfig:
+    if config is not None and not isinstance(config, GemmConfig):
+        raise ConfigError(f"config={config!r} must be a cn.GemmConfig")
+    return config or GemmConfig()
 
 
 def default_hierarchy(problem: Problem, config: GemmConfig | None, machine: Machine) -> Hierarchy:
-    if config is not None and not isinstance(config, GemmConfig):
-        raise ConfigError(f"config={config!r} must be a cn.GemmConfig")
-    return choose(workload(problem), config or GemmConfig(), machine)
+    work, given = workload(problem), check_config(config)
+    return tuning.stored_hierarchy(problem, work, given, machine) or choose(work, given, machine)
 
 
 class Job(NamedTuple):
@@ -70,101 +88,112 @@ class Dispatcher:
             statement = self.statements[request.key] = Statement(request, self.settings)
         return statement
 
-    @staticmethod
-    def trace(statement: Statement, epilogue: Any, args: Any) -> Any:
-        if epilogue is None:
-            if args:
-                raise ConfigError("epilogue_args were given without an epilogue; pass the function that takes them")
-            return None
-        if not callable(epilogue) or not isinstance(args, tuple | list):
-            raise ConfigError(
-                f"epilogue must be a function and epilogue_args a tuple, not a {type(epilogue).__name__} and a {type(args).__name__}"
-            )
-        return trace(epilogue, statement.shape, statement.x_dtype, tuple(args), out_dtype=statement.out_dtype)
-
-    def job(self, request: Request, statement: Statement, traced: Any) -> Job:
-        """Also adds the arrays that the fused function reads to the request's."""
-        key: Any = False
-        if request.outs or traced is not None:
-            sources = () if traced is None else traced.sources
-            captured = [source for source in sources if isinstance(source, Captured)]
-            request.arrays += [source.array for source in captured]
-            key = bool(request.outs) and _overlaps(request, captured, traced is None or traced.shape == statement.shape)
-            if traced is not None:
-                key = key, traced.program, *map(_source_key, sources)
+    def job(self, request: Request, statement: Statement, traces: Traces | None) -> Job:
+        is_overlapped = bool(request.outs) and _overlaps(request, traces, statement)
+        key = is_overlapped if traces is None else (is_overlapped, traces.key)
         job = statement.jobs.get(key)
         if job is None:
-            results = statement.results(request, traced)
-            problem = statement.problem(request, traced, results, key[0] if isinstance(key, tuple) else key)
+            results = statement.results(request, traces and traces.each[0])
+            problem = state(statement, request, traces, results, is_overlapped).simplified
             if len(statement.jobs) >= MAX_STATEMENTS:
                 statement.jobs = {}
             job = statement.jobs[key] = self._prepare(problem, results)
         return job
 
     def _prepare(self, problem: Problem, results: tuple[Result, ...]) -> Job:
-        hierarchy, integer_range, work = self.hierarchy_for(problem), None, 0
-        if dtypes.is_integer(problem.x_dtype):
-            limits = np.iinfo(problem.x_dtype)
-            integer_range = range(limits.min, limits.max + 1)
-        if self.backend.name == "emulator":
-            work = _check_emulator_work(_emulator_work(problem, hierarchy))
+        hierarchy = self.hierarchy_for(problem)
+        work = _check_emulator_work(_emulator_work(problem, hierarchy)) if self.backend.name == "emulator" else 0
         schedule = Schedule(problem, hierarchy, self.backend)
-        return Job(schedule, results, tuple(step.launch for step in schedule.steps), integer_range, work)
+        return Job(schedule, results, tuple(step.launch for step in schedule.steps), integer_range(problem), work)
 
-    def run(self, request: Request, statement: Statement, traced: Any, stream: Any) -> Any:
-        schedule, results, launches, integer_range, emulator_work = self.job(request, statement, traced)
-        alpha, beta, c = request.alpha, request.beta, request.c
-        if integer_range is not None:
-            _check_integers(integer_range, alpha=alpha, beta=beta)
+    def run(self, request: Request, statement: Statement, traces: Traces | None, stream: Any) -> Any:
+        arrays = request.arrays if traces is None else request.arrays + [x.storage or x for x in traces.captured]
+        for array in arrays:
+            if array.needs_gradient:
+                return array.framework.with_gradient(self, request, statement, traces, stream)
+        schedule, results, launches, integers, emulator_work = self.job(request, statement, traces)
+        if integers is not None:
+            check_integers(integers, request)
         if emulator_work:
             _check_emulator_work(emulator_work)
-        for array in request.arrays:
-            if array.device is None and array.masked:
-                raise DTypeError(f"{array.name} is a masked array, and a kernel would ignore its mask; use .filled(0)")
-
-        with self.backend.call(request.arrays, stream) as call:
-            read = call.read
-            values = [
-                read(request.a),
-                read(request.b),
-                0 if c is None else read(c),
-                read(alpha) if type(alpha) is Array else alpha,
-                read(beta) if type(beta) is Array else beta,
-                call.workspace(schedule.workspace_bytes) if schedule.workspace_bytes else 0,
-            ]
-            returned, outs = [], request.outs
-            for i, (shape, dtype) in enumerate(results):
-                result, address = (None, call.write(outs[i])) if outs and outs[i] else call.empty(shape, dtype)
-                returned.append(result)
-                values.append(address)
-            if traced is not None:
-                values += [read(x.array) if type(x) is Captured else getattr(x, "value", 0) for x in traced.sources]
-            filled = tuple(values)
+        with self.backend.call(arrays, stream) as call:
+            workspace = call.workspace(schedule.workspace_bytes) if schedule.workspace_bytes else 0
+            values, made = slot_values(call, request, traces, results, workspace)
             for launch in launches:
-                call.launch(launch, filled)
-        if traced is not None and traced.is_tuple:
-            return tuple([outs[i].source if x is None else call.export(x) for i, x in enumerate(returned)])
-        return outs[0].source if returned[0] is None else call.export(returned[0])
+                call.launch(launch, values)
+        return returned(call, request, traces, results, made)
 
 
-def _source_key(source: Any) -> Any:
-    if isinstance(source, Captured):
-        return source.array.dtype, source.array.pointer % ALIGNMENT, source.offset, source.strides, source.repeats
-    return source.part if isinstance(source, Element) else source.dtype
+def slot_values(
+    call: Any, request: Request, traces: Traces | None, results: tuple[Result, ...], workspace: int
+) -> tuple[list, list]:
+    """What fills the slots, and the arrays that were made for the results."""
+    read, a, b, c, alpha, beta, outs = (
+        call.read,
+        request.a,
+        request.b,
+        request.c,
+        request.alpha,
+        request.beta,
+        request.outs,
+    )
+    values = [
+        read(a.storage or a),
+        read(b.storage or b),
+        0 if c is None else read(c.storage or c),
+        read(alpha) if type(alpha) is Array else alpha,
+        read(beta) if type(beta) is Array else beta,
+        workspace,
+    ]
+    made = []
+    for i, result in enumerate(results):
+        out = outs[i] if outs else None
+        array, address = call.empty(*result.storage) if out is None else (None, call.write(out.storage or out))
+        made.append(array)
+        values.append(address)
+    if traces is not None:
+        values += [
+            read(x.array.storage or x.array) if type(x) is Captured else getattr(x, "value", 0) for x in traces.sources
+        ]
+    return values, made
 
 
-def _overlaps(request: Request, captured: list[Captured], is_full_width: bool) -> bool:
-    reads = [request.a, request.b, *(x for x in (request.alpha, request.beta) if isinstance(x, Array))]
+def returned(call: Any, request: Request, traces: Traces | None, results: tuple[Result, ...], made: list) -> Any:
+    arrays = []
+    for i, (array, (shape, dtype, storage)) in enumerate(zip(made, results, strict=True)):
+        if array is None:
+            arrays.append(request.outs[i].source)
+        else:
+            array = call.export(array)
+            arrays.append(array if storage[1] is dtype else Packed(array, dtype, -1, shape[-1]))
+    return tuple(arrays) if traces is not None and traces.each[0] is not None and traces.each[0].is_tuple else arrays[0]
+
+
+def _overlaps(request: Request, traces: Traces | None, statement: Statement) -> bool:
+    reads = [request.a, request.b, *(x for x in (request.alpha, request.beta) if type(x) is Array)]
     in_step = [] if request.c is None else [request.c]
-    for source in captured:
-        array = source.array
-        is_itself = (source.offset, source.strides) == (0, array.strides) and max(source.repeats, default=1) == 1
-        (in_step if is_itself else reads).append(array)
-    return overlaps(request.outs, reads, in_step) if is_full_width else overlaps(request.outs, reads + in_step, [])
+    if traces is None:
+        return overlaps(request.outs, reads, in_step)
+    epilogue = traces.each[0]
+    for source in traces.sources:
+        if type(source) is Captured:
+            array = source.array
+            is_itself = (source.offset, source.strides) == (0, array.strides) and max(source.repeats, default=1) == 1
+            is_epilogues = epilogue is not None and any(source is own for own in epilogue.sources)
+            (in_step if is_itself and is_epilogues else reads).append(array)
+    if epilogue is not None and epilogue.shape != statement.shape:
+        reads, in_step = reads + in_step, []
+    return overlaps(request.outs, reads, in_step)
 
 
-def _check_integers(allowed: range, **scalars: Any) -> None:
-    for name, value in scalars.items():
+def integer_range(problem: Problem) -> range | None:
+    if not dtypes.is_integer(problem.x_dtype):
+        return None
+    return range(np.iinfo(problem.x_dtype).min, np.iinfo(problem.x_dtype).max + 1)
+
+
+def check_integers(allowed: range, request: Request) -> None:
+    for name, value in ("alpha", request.alpha), ("beta", request.beta):
         if isinstance(value, int) and value not in allowed:
             raise DTypeError(
                 f"{name}={value} is outside the accumulator's range of {allowed.start} to {allowed.stop - 1}; "
@@ -175,11 +204,8 @@ def _check_integers(allowed: range, **scalars: Any) -> None:
 def _emulator_work(problem: Problem, hierarchy: Hierarchy) -> int:
     from cutlass_numba.emulator import MULTIPLY_ADDS_PER_INSTRUCTION
 
-    each = (
-        32 * prod(hierarchy.config.instruction)
-        if hierarchy.config.op_class == "simt"
-        else MULTIPLY_ADDS_PER_INSTRUCTION
-    )
+    config = hierarchy.config
+    each = 32 * prod(config.instruction) if config.op_class == "simt" else MULTIPLY_ADDS_PER_INSTRUCTION
     return prod(problem.batch) * problem.m * problem.n * problem.k // each
 
 

@@ -4,9 +4,13 @@ from math import prod
 from typing import Any
 
 from cutlass_numba.arch.warp import WARP_THREADS
-from cutlass_numba.device.schedule import Schedule, Step
+from cutlass_numba.device.launches import Step
+from cutlass_numba.device.schedule import Schedule
 from cutlass_numba.epilogue.tma import TmaEpilogue
+from cutlass_numba.thread.mma import MmaDp4a, MmaHalf2
 from cutlass_numba.transform.loader import TransposingLoader
+
+_THREAD_INSTRUCTIONS = {MmaDp4a: "dp4a", MmaHalf2: "fma.rn.f16x2"}
 
 
 def _shape(shape: Any) -> str:
@@ -24,6 +28,8 @@ def _loader(loader: Any, axis: str) -> str:
     way = f"by cp.async, {loader.access_bytes} bytes at a time" if loader.is_async else "through registers"
     if isinstance(loader, TransposingLoader):
         way += ", transposed" + " 4 x 4 by prmt" * (loader.lines > 1)
+    if getattr(loader, "becomes", None) is not None:
+        way += f", where the prologue turns {loader.dtype} into {loader.becomes}"
     return f"{contiguous}, {way}"
 
 
@@ -40,18 +46,22 @@ def explain(schedule: Schedule, main: Step) -> str:
     problem, hierarchy, backend = schedule.problem, schedule.hierarchy, schedule.backend
     config, loop, arithmetic = hierarchy.config, hierarchy.mainloop, hierarchy.arithmetic
     batch = f", a batch of {prod(problem.batch):,}" * bool(problem.batch)
-    outputs = ", ".join(str(view.dtype) for view in problem.outputs)
+    outputs = ", ".join(str(view.dtype) for view in (*problem.outputs, *(x.output for x in problem.reduced_outputs)))
     names = "ba" if (problem.a.slot == 1) != config.swap_operands else "ab"
 
     if hierarchy.is_wgmma:
-        warp = "warpgroup", f"{_shape(config.warp)}, {hierarchy.warps // 4} to a block, fed by a producer warp"
-        instruction = loop.warpgroup.atom.opcode
+        warp = (
+            "warpgroup",
+            f"{_shape(config.warp)}, {hierarchy.warps // 4} to a block"
+            + ", fed by a producer warp" * hierarchy.uses_tma,
+        )
+        instruction = (loop.warpgroup if hierarchy.uses_tma else loop.warp).atom.opcode
     else:
         warp = "warp", f"{_shape(config.warp)}, {loop.threads // WARP_THREADS} to a block"
         instruction = (
             loop.warp.atom.opcode
             if hasattr(loop.warp, "atom")
-            else f"multiply-add, {_shape(loop.warp.thread.shape)} to a thread"
+            else f"{_THREAD_INSTRUCTIONS.get(type(loop.warp.thread), 'multiply-add')}, {_shape(loop.warp.thread.shape)} to a thread"
         )
     rows = [
         ("problem", f"{_shape((problem.m, problem.n, problem.k))}{batch}"),

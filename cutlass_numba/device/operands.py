@@ -8,19 +8,19 @@ import numpy as np
 from cutlass_numba import dtypes
 from cutlass_numba.arch.divide import FastDivmod
 from cutlass_numba.compiler import Parameter, Pointer, TensorMapParameter
-from cutlass_numba.device.problem import ALIGNMENT, MAX_EXTENT, Scalar, View
+from cutlass_numba.device.problem import MAX_EXTENT
+from cutlass_numba.device.view import ALIGNMENT, Scalar, Shape, View
 from cutlass_numba.dtypes import DType
-from cutlass_numba.epilogue.tensor import GlobalTensor
 from cutlass_numba.layout.swizzle import SwizzledTile
 from cutlass_numba.runtime import Slot, TensorMap
 from cutlass_numba.threadblock.storage import round_up
+from cutlass_numba.transform.prologue import Prologue
+from cutlass_numba.transform.tensor import GlobalTensor
 from cutlass_numba.transform.tile_iterator import GlobalOperand
 from cutlass_numba.transform.tma_loader import TmaTensor
 
 MAX_TMA_STRIDE_BYTES = 2**40
 _BY_SIZE = {1: dtypes.uint8, 2: dtypes.uint16, 4: dtypes.uint32, 8: dtypes.uint64}  # TMA only moves the bits
-
-Shape = tuple[int, ...]
 
 
 def int32(value: int) -> Parameter:
@@ -33,15 +33,14 @@ def int64(value: int) -> Parameter:
 
 def is_k_major(view: View, mn: int, k: int) -> bool:
     """Whether K is the operand's contiguous axis, or would be the better one to repack it to."""
-    across, along = view.strides[-2:]
+    across, along = view.steps[-2:]
     if mn == 1 or k == 1:
         return k > 1 or mn == 1 or across != 1
     return along == 1 or across != 1
 
 
 def _pitch_bytes(view: View, shape: Shape) -> int:
-    size = view.dtype.itemsize
-    return view.strides[-2] * size if shape[-2] > 1 else round_up(shape[-1] * size, ALIGNMENT)
+    return view.strides[-2] * view.bits // 8 if shape[-2] > 1 else round_up(shape[-1] * view.bits, 8 * ALIGNMENT) // 8
 
 
 def _batch_axis(view: View, shape: Shape) -> tuple[int, int, list[int]]:
@@ -52,13 +51,18 @@ def _batch_axis(view: View, shape: Shape) -> tuple[int, int, list[int]]:
     return 1 + sum(step * (n - 1) for step, n in zip(steps, shape[:-2], strict=True)), unit, steps
 
 
-def obstacle(view: View, shape: Shape, by_tma: bool) -> str | None:
-    """Why lines along the last axis cannot be moved 16 bytes at a time, if they cannot."""
-    if view.strides[-1] != 1 and shape[-1] > 1:
-        return f"its elements are {view.strides[-1]} apart along the axis that must be contiguous"
-    if not view.is_aligned(shape, ALIGNMENT):
+def obstacle(view: View, shape: Shape, loader: Any) -> str | None:
+    """Why `loader`, or TMA if that is None, cannot move lines along the last axis 16 bytes at a time, if it cannot."""
+    *others, group = view.groups or (None,)
+    if view.steps[-1] != 1 and shape[-1] > 1:
+        return f"its elements are {view.steps[-1]} apart along the axis that must be contiguous"
+    if any(others) or (group and (loader is None or not loader.follows_groups_of(group.size))):
+        return "it is interleaved in a way that the loads cannot follow"
+    if not view.is_aligned(shape, 8 * ALIGNMENT // view.bits):
         return f"its lines do not all start at multiples of {ALIGNMENT} bytes"
-    if by_tma:
+    if shape[-1] * view.bits % 8:
+        return "its lines end in the middle of a byte"
+    if loader is None:
         extent, unit, steps = _batch_axis(view, shape)
         if _pitch_bytes(view, shape) < shape[-1] * view.dtype.itemsize or min(steps, default=0) < 0:
             return "TMA cannot follow lines that run backwards or overlap"
@@ -76,10 +80,20 @@ def scalar_argument(scalar: Scalar) -> Any:
     return pointer(scalar) if scalar.on_device else Parameter(scalar.dtype, Slot(scalar.slot))
 
 
-def operand_argument(view: View, shape: Shape) -> GlobalOperand:
-    """For a loader that goes through registers or `cp.async`. The last axis is the contiguous one."""
-    batch = tuple(int64(stride * view.dtype.itemsize) for stride in view.strides[:-2])
-    return GlobalOperand(pointer(view, dtypes.uint8), int64(_pitch_bytes(view, shape)), batch)
+def operand_argument(view: View, shape: Shape, run: int, conjugates: bool) -> GlobalOperand:
+    """For a loader that goes through registers or `cp.async`, `run` elements at a time along the last axis."""
+    batch = tuple(int64(stride * view.bits // 8) for stride in view.strides[:-2])
+    group = (
+        (view.groups[-1].size, int64(view.strides[-1] * view.bits // 8)) if view.groups and view.groups[-1] else None
+    )
+    prologue = None
+    if view.fused:
+        inputs = [
+            tensor_argument(x, shape, run, is_source=True) if isinstance(x, View) else x and scalar_argument(x)
+            for x in view.fused.inputs
+        ]
+        prologue = Prologue(view.fused.program, tuple(inputs), view.fused.rounded, conjugates)
+    return GlobalOperand(pointer(view, dtypes.uint8), int64(_pitch_bytes(view, shape)), batch, group, prologue)
 
 
 def tma_argument(view: View, shape: Shape, box: tuple[int, int], tile: SwizzledTile) -> TmaTensor:
@@ -95,19 +109,25 @@ def tma_argument(view: View, shape: Shape, box: tuple[int, int], tile: SwizzledT
 
 
 def tensor_argument(view: View, shape: Shape, width: int, *, is_source: bool = False) -> GlobalTensor:
-    """For an epilogue that takes runs of `width`. A source's rows and columns may be known to broadcast."""
-    strides: list[Any] = list(map(int64, view.strides))
-    if shape[-1] % width == 0 and view.is_aligned(shape, width * view.dtype.itemsize):
-        strides[-1] = 1
+    """For a kernel that takes runs of `width`. A source's rows and columns may be known to broadcast."""
+    general = strided_argument(view)
+    strides, groups = list(general.strides), list(general.groups or [None] * len(shape))
+    last = view.groups[-1] if view.groups else None
+    if shape[-1] % width == 0 and view.is_aligned(shape, width):
+        if last:
+            groups[-1] = groups[-1][0], 1
+        else:
+            strides[-1] = 1
     for axis in (-2, -1):
-        if is_source and view.strides[axis] == 0:
+        if is_source and view.strides[axis] == 0 and groups[axis] is None:
             strides[axis] = 0
-    repeats = None
-    if view.repeats and max(view.repeats) > 1:
-        repeats = tuple(FastDivmod.parameter(count) if count > 1 else None for count in view.repeats)
-    return GlobalTensor(pointer(view), tuple(strides), repeats)
+    is_uniform = last is not None and last.inner == 0 and last.size % width == 0
+    return GlobalTensor(general.data, tuple(strides), tuple(groups) if view.groups else None, is_uniform)
 
 
 def strided_argument(view: View) -> GlobalTensor:
     """With every stride a run-time value, so that one kernel serves them all."""
-    return GlobalTensor(pointer(view), tuple(map(int64, view.strides)))
+    groups = [
+        group and (FastDivmod.parameter(group.size), group.inner and int64(group.inner)) for group in view.groups or ()
+    ]
+    return GlobalTensor(pointer(view), tuple(map(int64, view.strides)), tuple(groups) or None)

@@ -1,5 +1,6 @@
 """A GEMM whose hierarchy has been chosen and compiled, ready to be called on arrays of any size."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -7,6 +8,8 @@ from cutlass_numba.device.assembly import Hierarchy
 from cutlass_numba.device.config import GemmConfig
 from cutlass_numba.device.dispatch import Dispatcher
 from cutlass_numba.device.explain import explain
+from cutlass_numba.device.fusions import Fusions
+from cutlass_numba.device.problem import Problem
 from cutlass_numba.device.request import Request
 from cutlass_numba.device.schedule import Schedule
 from cutlass_numba.device.statement import Settings
@@ -24,21 +27,22 @@ class Plan:
         request: Request,
         settings: Settings,
         backend: Any,
-        hierarchy: Hierarchy,
+        choose: Callable[[Problem], Hierarchy],
         scalars: tuple[Any, Any],
-        fusion: tuple[Any, Any],
+        fusions: Fusions,
     ) -> None:
-        self._hierarchy, self._backend, self._scalars = hierarchy, backend, scalars
-        self._epilogue, self._epilogue_args = fusion
+        self._backend, self._scalars, self._fusions = backend, scalars, fusions
         self._operands = request.a.dtype, request.a.ndim, request.b.dtype, request.b.ndim
         self._device = request.a.device
 
-        statement = Dispatcher(settings, backend, lambda _: hierarchy).statement(request)
+        first = Dispatcher(settings, backend, choose)
+        statement = first.statement(request)
+        self._schedule = first.job(request, statement, fusions.traced(request, statement)).schedule
+        self._hierarchy = hierarchy = self._schedule.hierarchy
         self._settings = settings._replace(out_dtype=statement.out_dtype)
         self._dispatchers: dict[Any, Dispatcher] = {}
-        dispatcher = self._dispatcher(backend)
-        statement = dispatcher.statement(request)
-        self._schedule = dispatcher.job(request, statement, dispatcher.trace(statement, *fusion)).schedule
+        self._is_fused = any(function is not None for function in fusions.functions)
+        self._main: Any
         if self._schedule.main is None:  # nothing to multiply: compile what the smallest such problem would run
             problem = self._schedule.problem
             batch, m, n = tuple(max(1, n) for n in problem.batch), max(1, problem.m), max(problem.parts, problem.n)
@@ -90,6 +94,8 @@ class Plan:
         beta: Any = _AS_PLANNED,
         out: Any = None,
         epilogue_args: Any = _AS_PLANNED,
+        prologue_a_args: Any = _AS_PLANNED,
+        prologue_b_args: Any = _AS_PLANNED,
         stream: Any = None,
     ) -> Any:
         """Runs on arrays with the types and ranks of those that the plan was made with."""
@@ -103,11 +109,16 @@ class Plan:
         if statement is None:
             self._check(request)
             statement = dispatcher.statement(request)
-        traced = None
-        if self._epilogue is not None or epilogue_args is not _AS_PLANNED:
-            args = self._epilogue_args if epilogue_args is _AS_PLANNED else epilogue_args
-            traced = dispatcher.trace(statement, self._epilogue, args)
-        return dispatcher.run(request, statement, traced, stream)
+        traces = None
+        if not (epilogue_args is prologue_a_args is prologue_b_args is _AS_PLANNED):
+            given = zip((epilogue_args, prologue_a_args, prologue_b_args), self._fusions.arguments, strict=True)
+            arguments: Any = tuple(planned if new is _AS_PLANNED else new for new, planned in given)
+            traces = Fusions.of(self._fusions.functions, arguments).traced(request, statement)
+        elif self._is_fused:
+            traces = statement.traces
+            if traces is None or not traces.still_hold():
+                traces = statement.traces = self._fusions.traced(request, statement)
+        return dispatcher.run(request, statement, traces, stream)
 
     def _check(self, request: Request) -> None:
         for array, dtype, ndim in ((request.a, *self._operands[:2]), (request.b, *self._operands[2:])):

@@ -1,68 +1,49 @@
-"""A GEMM as the kernels see it: extents and strides, with a numbered slot in place of every address and number."""
+"""A GEMM as the kernels see it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from cutlass_numba.device.arithmetic import Arithmetic
+from cutlass_numba.device.view import Scalar, Shape, View, with_views
 from cutlass_numba.dtypes import DType
 
-ALIGNMENT = 16  # bytes: the widest access, and what TMA asks of every address and stride
 MAX_EXTENT = 2**31 - 2**16  # indices have 32 bits, and a tile may reach past the end
 
-# The values that each call fills in. The outputs' addresses follow, and then the fused function's inputs.
+# The values that each call fills in. The outputs' addresses follow, and then the fused functions' inputs.
 SLOT_A, SLOT_B, SLOT_C, SLOT_ALPHA, SLOT_BETA, SLOT_WORKSPACE, FIRST_OUTPUT_SLOT = range(7)
 
 
-@dataclass(frozen=True)
-class View:
-    """An array indexed by (*batch, row, column), whose first element lies `offset_bytes` past its slot's address.
+class Reduction(NamedTuple):
+    """`kept` numbers the `count` results, and `position` the elements that make up one. Only their strides matter."""
 
-    `misalignment` is that address modulo 16. Along an axis with `repeats` above 1, each element serves that many.
-    """
-
-    slot: int
+    name: str
     dtype: DType
-    strides: tuple[int, ...]
-    misalignment: int = 0
-    offset_bytes: int = 0
-    repeats: tuple[int, ...] | None = None
-
-    def with_axes(self, change: Callable[[tuple[int, ...]], tuple[int, ...]]) -> "View":
-        """With the same selection or reordering applied to everything that is listed by axis."""
-        return replace(self, strides=change(self.strides), repeats=self.repeats and change(self.repeats))
-
-    @property
-    def transposed(self) -> "View":
-        return self.with_axes(lambda axes: (*axes[:-2], axes[-1], axes[-2]))
-
-    def is_aligned(self, shape: tuple[int, ...], size_bytes: int) -> bool:
-        """Whether rows are contiguous, and each starts at a multiple of `size_bytes`."""
-        if (self.strides[-1] != 1 and shape[-1] > 1) or (self.repeats and self.repeats[-1] > 1):
-            return False
-        steps = [stride * self.dtype.itemsize for stride, n in zip(self.strides[:-1], shape[:-1], strict=True) if n > 1]
-        return not any(step % min(size_bytes, ALIGNMENT) for step in (self.misalignment + self.offset_bytes, *steps))
+    kept: View
+    position: View
+    count: int
 
 
-@dataclass(frozen=True)
-class Scalar:
-    """A number in a slot or, if `on_device`, its address there."""
+class ReducedOutput(NamedTuple):
+    """output = program(*inputs). An input is a `View` indexed as `output` is, a `Scalar`, or a reduction's number."""
 
-    slot: int
-    dtype: DType
-    on_device: bool = False
+    program: Any
+    inputs: tuple[Any, ...]
+    output: View
+    shape: Shape
 
 
 @dataclass(frozen=True)
 class Problem:
     """outputs = program(*inputs), over the product of `a` (*batch, m, k) and the transpose of `b` (*batch, n, k).
 
-    With a `gate`, "pairs" or "halves", two columns of the product make one of the outputs. `c` then has a view for
-    each of the two. With `overlaps`, an output shares memory with something that is still to be read.
+    The program's further results go to `reductions`, from which `reduced_outputs` are made. With a `gate`, "pairs" or
+    "halves", two columns of the product make one of the outputs, and `c` has a view for each of the two. With
+    `overlaps`, an output shares memory with something that is still to be read.
     """
 
-    batch: tuple[int, ...]
+    batch: Shape
     m: int
     n: int
     k: int
@@ -79,13 +60,15 @@ class Problem:
     inputs: tuple[Any, ...]
     gate: str | None = None
     overlaps: bool = False
+    reductions: tuple[Reduction, ...] = ()
+    reduced_outputs: tuple[ReducedOutput, ...] = ()
 
     @property
     def parts(self) -> int:
         return 1 if self.gate is None else 2
 
     @property
-    def output_shape(self) -> tuple[int, ...]:
+    def output_shape(self) -> Shape:
         return *self.batch, self.m, self.n // self.parts
 
     @property
@@ -94,18 +77,20 @@ class Problem:
 
     @property
     def result_views(self) -> tuple[View, ...]:
-        """Every array that is indexed as the result is."""
-        return *self.outputs, *self.c, *(x for x in self.inputs if isinstance(x, View))
+        """Everything that is indexed as the result is."""
+        numberings = [view for reduction in self.reductions for view in (reduction.kept, reduction.position)]
+        return *self.outputs, *self.c, *(x for x in self.inputs if isinstance(x, View)), *numberings
 
     def with_result_views(self, change: Callable[[View], View]) -> "Problem":
-        inputs = tuple(change(x) if isinstance(x, View) else x for x in self.inputs)
-        return replace(self, outputs=tuple(map(change, self.outputs)), c=tuple(map(change, self.c)), inputs=inputs)
+        reductions = tuple(r._replace(kept=change(r.kept), position=change(r.position)) for r in self.reductions)
+        outputs, c, inputs = (with_views(views, change) for views in (self.outputs, self.c, self.inputs))
+        return replace(self, outputs=outputs, c=c, inputs=inputs, reductions=reductions)
 
     @property
     def is_column_major(self) -> bool:
         """Whether the result is better written by its transpose's rows."""
-        row_stride, column_stride = self.outputs[0].strides[-2:]
-        return self.gate is None and self.m > 1 and self.n > 1 and abs(row_stride) < abs(column_stride)
+        row_step, column_step = self.outputs[0].steps[-2:] if self.outputs else (0, 0)
+        return self.gate is None and self.m > 1 and self.n > 1 and abs(row_step) < abs(column_step)
 
     @property
     def transposed(self) -> "Problem":
@@ -132,14 +117,15 @@ class Problem:
         for axis in reversed(range(len(self.batch))):
             is_last = axis == len(self.batch) - 1
             inner = self.m if is_last else self.batch[axis + 1]
-            views = (self.a, *self.result_views, *(() if is_last else (self.b,)))
-            repeats = any(view.repeats and max(view.repeats[axis : axis + 2]) > 1 for view in views)
-            if repeats or (is_last and self.b.strides[axis]) or inner * self.batch[axis] >= MAX_EXTENT:
+            views = (*self.a.family(), *self.result_views, *(() if is_last else self.b.family()))
+            is_grouped = any(view.groups and any(view.groups[axis : axis + 2]) for view in views)
+            b_varies = any(view.strides[axis] or view.steps[axis] for view in self.b.family())
+            if is_grouped or (is_last and b_varies) or inner * self.batch[axis] >= MAX_EXTENT:
                 continue
             if inner == 1:  # a single row, whose stride means nothing: the batch's takes its place
 
                 def lift(view: View) -> View:
-                    return replace(view, strides=(*view.strides[:-2], view.strides[-3], view.strides[-1]))
+                    return view.with_axes(lambda axes: (*axes[:-2], axes[-3], axes[-1]))
 
                 lifted = replace(self, a=lift(self.a), m=self.batch[axis]).with_result_views(lift)
                 return lifted._without_axis(axis).simplified

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cutlass_numba.device.problem import ALIGNMENT
+from cutlass_numba.device.view import ALIGNMENT
 from cutlass_numba.errors import DTypeError, ShapeError
 from cutlass_numba.runtime import Array, as_array, is_array
 
@@ -15,7 +15,7 @@ _PYTHON_NUMBERS = (int, float, complex, bool)
 
 def geometry(array: Array) -> tuple:
     """Everything about an array that can change which kernels serve it."""
-    return array.shape, array.strides, array.dtype, array.pointer & _LOW_BITS
+    return array.shape, array.strides, array.dtype, array.pointer & _LOW_BITS, array.storage and (array.groups,)
 
 
 def _scalar(value: Any, name: str, operand: Array) -> Any:
@@ -31,7 +31,7 @@ def _scalar(value: Any, name: str, operand: Array) -> Any:
         raise ShapeError(
             f"{name} has shape {array.shape}, but must have one element; scale by an array in the epilogue"
         )
-    if array.device is None and operand.device is not None and not array.requires_grad:
+    if array.device is None and operand.device is not None and not array.needs_gradient:
         return value.item()
     return array
 
@@ -44,27 +44,23 @@ class Request:
     def __init__(self, a: Any, b: Any, c: Any, alpha: Any, beta: Any, out: Any) -> None:
         self.a = a = as_array(a, "a")
         self.b = b = as_array(b, "b")
-        self.arrays = arrays = [a, b]
+        self.arrays = arrays = [a.storage or a, b.storage or b]
         self.c, self.outs, self.has_tuple_out = None, (), False
         self.alpha = alpha = alpha if type(alpha) in _PYTHON_NUMBERS else _scalar(alpha, "alpha", a)
         if type(alpha) is Array:
             arrays.append(alpha)
-        key: tuple = (
-            *(a.shape, a.strides, a.dtype, a.pointer & _LOW_BITS),
-            *(b.shape, b.strides, b.dtype, b.pointer & _LOW_BITS),
-            alpha.dtype if type(alpha) is Array else (type(alpha), not alpha),
-        )
+        key: tuple = geometry(a), geometry(b), alpha.dtype if type(alpha) is Array else (type(alpha), not alpha)
         self.beta = beta = beta if type(beta) in _PYTHON_NUMBERS else _scalar(beta, "beta", a)
         if c is None:
             self.beta = 0
         else:
             self.c = c = as_array(c, "c")
-            arrays += (c, beta) if type(beta) is Array else (c,)
+            arrays += (c.storage or c, beta) if type(beta) is Array else (c.storage or c,)
             key += ("c", geometry(c), beta.dtype if type(beta) is Array else type(beta))
         if out is not None:
             self.has_tuple_out = isinstance(out, tuple)
             self.outs = tuple([_writable(x) for x in out]) if self.has_tuple_out else (_writable(out),)
-            arrays += [x for x in self.outs if x is not None]
+            arrays += [x.storage or x for x in self.outs if x is not None]
             key += ("out", self.has_tuple_out, *[x and geometry(x) for x in self.outs])
         self.key = key
 

@@ -1,38 +1,20 @@
-"""Checks a call's shapes and types, and states it as a `Problem`. This runs once for each set of strides."""
+"""Checks a call's shapes and types. This runs once for each set of strides."""
 
-from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cutlass_numba import dtypes
-from cutlass_numba.device.arithmetic import Arithmetic
-from cutlass_numba.device.problem import (
-    ALIGNMENT,
-    FIRST_OUTPUT_SLOT,
-    MAX_EXTENT,
-    SLOT_A,
-    SLOT_ALPHA,
-    SLOT_B,
-    SLOT_BETA,
-    SLOT_C,
-    Problem,
-    Scalar,
-    View,
-)
+from cutlass_numba.device.arithmetic import Arithmetic, kind_rank
+from cutlass_numba.device.problem import MAX_EXTENT
 from cutlass_numba.device.request import Request
+from cutlass_numba.device.view import Shape, spacing
 from cutlass_numba.dtypes import DType, as_dtype
-from cutlass_numba.epilogue.visitor import Product
-from cutlass_numba.errors import CompileError, DTypeError, ShapeError
-from cutlass_numba.fusion import Captured, Element
+from cutlass_numba.errors import DTypeError, ShapeError
 from cutlass_numba.runtime import Array
-from cutlass_numba.runtime.array import contiguous_strides
-
-Shape = tuple[int, ...]
 
 _NUMBER_TYPES = {bool: dtypes.int32, int: dtypes.int32, float: dtypes.float32, complex: dtypes.complex64}
-_GATES = {"all": (None, 0), "even": ("pairs", 0), "odd": ("pairs", 1), "first": ("halves", 0), "second": ("halves", 1)}
 
 
 class Settings(NamedTuple):
@@ -43,21 +25,29 @@ class Settings(NamedTuple):
     math: Any = None
     conj_a: bool = False
     conj_b: bool = False
+    has_prologue_a: bool = False
+    has_prologue_b: bool = False
 
 
 class Result(NamedTuple):
+    """`storage` is the shape and type of the array that holds it, which differ where it is packed."""
+
     shape: Shape
     dtype: DType
+    storage: tuple[Shape, DType]
 
-
-def _broadcast_strides(array: Array, shape: Shape, own_axes: int = 0) -> tuple[int, ...]:
-    """The strides that spread all but the last `own_axes` of `array` over `shape`."""
-    count = max(0, array.ndim - own_axes)
-    strides = [stride if n > 1 else 0 for n, stride in zip(array.shape[:count], array.strides, strict=False)]
-    return (0,) * (len(shape) - count) + tuple(strides)
+    @staticmethod
+    def of(shape: Shape, dtype: DType) -> "Result":
+        if dtype not in dtypes.SUB_BYTE:
+            return Result(shape, dtype, (shape, dtype))
+        if not shape:
+            raise DTypeError(f"a single {dtype} has no axis to be packed along; use a wider out_dtype")
+        return Result(shape, dtype, ((*shape[:-1], -(-shape[-1] // spacing(dtype))), dtypes.uint8))
 
 
 def _has_repeated_elements(array: Array) -> bool:
+    if array.storage is not None:
+        return _has_repeated_elements(array.storage)
     axes = [(abs(stride), n) for stride, n in zip(array.strides, array.shape, strict=True) if n > 1]
     strides = [stride for stride, _ in axes]
     is_crowded = array.size > 1 + sum(stride * (n - 1) for stride, n in axes)
@@ -65,10 +55,7 @@ def _has_repeated_elements(array: Array) -> bool:
 
 
 class Statement:
-    """`shape` is the product's, as `np.matmul` gives it, and `x_dtype` the type in which an epilogue sees it.
-
-    A product with a vector is stated as one row, so that the last axis of `shape` is always the kernel's columns.
-    """
+    """`shape` is the product's, as `np.matmul` gives it, and `x_dtype` the type in which an epilogue sees it."""
 
     def __init__(self, request: Request, settings: Settings) -> None:
         a, b = request.a, request.b
@@ -85,7 +72,8 @@ class Statement:
             self.batch: Shape = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         except ValueError:
             raise ShapeError(
-                f"a has shape {a.shape} and b {b.shape}, whose batch axes do not broadcast; each pair must be equal or hold a 1"
+                f"a has shape {a.shape} and b {b.shape}, whose batch axes do not broadcast; "
+                "each pair must be equal or hold a 1"
             ) from None
         self.shape: Shape = (*self.batch, *a.shape[-2:-1], *b.shape[1:][-1:])
         if max(k, prod(self.batch), *self.shape[-2:], 0) > MAX_EXTENT:
@@ -100,13 +88,17 @@ class Statement:
                 raise ShapeError(f"c has shape {c.shape}, which does not broadcast to the result's {self.shape}")
 
         self.settings = settings
-        self.arithmetic = Arithmetic.of(a.dtype, b.dtype, settings.accumulator, settings.math)
+        # A prologue's result has its operand's float type; for integer weights, the other operand's.
+        pairs = (a, b, settings.has_prologue_a), (b, a, settings.has_prologue_b)
+        self.operand_types = tuple((y if fused and not kind_rank(x.dtype) else x).dtype for x, y, fused in pairs)
+        self.arithmetic = Arithmetic.of(*self.operand_types, settings.accumulator, settings.math)
         others = {"alpha": request.alpha} | ({} if c is None else {"beta": request.beta, "c": c})
         self.x_dtype = self.arithmetic.combined(
             {name: x.dtype if isinstance(x, Array) else _NUMBER_TYPES[type(x)] for name, x in others.items()}
         )
         self.out_dtype = self._out_dtype(request)
         self.jobs: dict[Any, Any] = {}  # what has been prepared for this statement, by its user
+        self.traces: Any = None  # a plan's, of the functions that it has bound
 
     def _out_dtype(self, request: Request) -> Any:
         """One type for every element-wise output, or a tuple with one for each output."""
@@ -131,11 +123,11 @@ class Statement:
                 raise ShapeError(
                     f"out or out_dtype has {len(self.out_dtype)} items, but there is one output without an epilogue"
                 )
-            results = [Result(self.shape, self.out_dtype[0] if isinstance(self.out_dtype, tuple) else self.out_dtype)]
+            results = [
+                Result.of(self.shape, self.out_dtype[0] if isinstance(self.out_dtype, tuple) else self.out_dtype)
+            ]
         else:
-            if any(output.reduction for output in trace.program.outputs):
-                raise CompileError("a reduction cannot be fused into the epilogue; return the matrix and reduce that")
-            results = [Result(trace.shape, output.dtype) for output in trace.program.outputs]
+            results = [Result.of(output.shape, output.dtype) for output in trace.outputs]
         if request.outs and len(request.outs) != len(results):
             raise ShapeError(
                 f"out has {len(request.outs)} arrays for {len(results)} outputs; pass a tuple with one for each"
@@ -151,85 +143,12 @@ class Statement:
                 raise ShapeError(
                     f"out has strides {out.strides}, so some of its elements share memory; pass a plain array"
                 )
+        given = [out for out in request.outs if out is not None]
+        if any(x.pointer == y.pointer and x.size and y.size for i, x in enumerate(given) for y in given[:i]):
+            raise ShapeError("two arrays in out start at the same place; give each output memory of its own")
         for result in results:
             if dtypes.is_complex(self.x_dtype) and trace is None and not dtypes.is_complex(result.dtype):
                 raise DTypeError(
                     f"the result is complex, and {result.dtype} would drop its imaginary part; use epilogue=np.real"
                 )
         return tuple(results)
-
-    def _by_axis(self, values: tuple[int, ...], filler: int) -> tuple[int, ...]:
-        """What is listed for the axes of `shape`, listed for (*batch, row, column)."""
-        count = len(self.batch)
-        return (*values[:count], *(filler,) * (count + 2 - len(values)), *values[count:])
-
-    def _operand(self, array: Array, slot: int) -> View:
-        across, along = (0, array.strides[0]) if array.ndim == 1 else array.strides[-2:][:: 1 if slot == SLOT_A else -1]
-        strides = (*_broadcast_strides(array, self.batch, 2), across, along)
-        return View(slot, array.dtype, strides, array.pointer % ALIGNMENT)
-
-    def _scalar(self, value: Any, slot: int) -> Scalar:
-        return Scalar(slot, value.dtype, True) if isinstance(value, Array) else Scalar(slot, self.x_dtype)
-
-    def _input(self, source: Any, slot: int) -> Any:
-        if isinstance(source, Element):
-            return Product(_GATES[source.part][1])
-        if not isinstance(source, Captured):
-            return Scalar(slot, source.dtype)
-        array, strides, repeats = source.array, self._by_axis(source.strides, 0), self._by_axis(source.repeats, 1)
-        offset_bytes = source.offset * array.dtype.itemsize
-        return View(
-            slot, array.dtype, strides, array.pointer % ALIGNMENT, offset_bytes, repeats if max(repeats) > 1 else None
-        )
-
-    def _c(self, c: Array | None, gate: str | None) -> tuple[View, ...]:
-        if c is None:
-            return ()
-        view = View(SLOT_C, c.dtype, self._by_axis(_broadcast_strides(c, self.shape), 0), c.pointer % ALIGNMENT)
-        if gate is None:
-            return (view,)
-        step = view.strides[-1]
-        if gate == "pairs":
-            view = replace(view, strides=(*view.strides[:-1], 2 * step))
-        return view, replace(
-            view, offset_bytes=step * c.dtype.itemsize * (1 if gate == "pairs" else self.shape[-1] // 2)
-        )
-
-    def problem(self, request: Request, trace: Any, results: tuple[Result, ...], overlaps: bool) -> Problem:
-        outputs = []
-        for slot, (out, result) in enumerate(
-            zip(request.outs or [None] * len(results), results, strict=True), FIRST_OUTPUT_SLOT
-        ):
-            strides, address = (contiguous_strides(result.shape), 0) if out is None else (out.strides, out.pointer)
-            outputs.append(View(slot, result.dtype, self._by_axis(strides, 0), address % ALIGNMENT))
-        sources = (Element("all"),) if trace is None else trace.sources
-        gate = next((_GATES[source.part][0] for source in sources if isinstance(source, Element)), None)
-
-        operands = [self._operand(request.a, SLOT_A), self._operand(request.b, SLOT_B)]
-        conjugate = [
-            bool(x) and dtypes.is_complex(self.arithmetic.a) for x in (self.settings.conj_a, self.settings.conj_b)
-        ]
-        arithmetic = self.arithmetic
-        if request.b.ndim == 1:
-            operands, conjugate = operands[::-1], conjugate[::-1]
-            arithmetic = replace(arithmetic, a=arithmetic.b, b=arithmetic.a)
-        m, n = self._by_axis(self.shape, 1)[-2:]
-        return Problem(
-            batch=self.batch,
-            m=m,
-            n=n,
-            k=request.a.shape[-1] if isinstance(request.alpha, Array) or request.alpha else 0,
-            arithmetic=arithmetic,
-            a=operands[0],
-            b=operands[1],
-            conjugate=(conjugate[0], conjugate[1]),
-            x_dtype=self.x_dtype,
-            alpha=self._scalar(request.alpha, SLOT_ALPHA),
-            beta=self._scalar(request.beta, SLOT_BETA),
-            c=self._c(request.c, gate),
-            outputs=tuple(outputs),
-            program=None if trace is None else trace.program,
-            inputs=tuple(self._input(x, slot) for slot, x in enumerate(sources, FIRST_OUTPUT_SLOT + len(outputs))),
-            gate=gate,
-            overlaps=overlaps,
-        ).simplified

@@ -1,10 +1,10 @@
 """Output operations: what an accumulator becomes before any fused function sees it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cutlass_numba.compiler import Component, Pointer, device_function, select
-from cutlass_numba.dtypes import DType
+from cutlass_numba.dtypes import DType, int8
 from cutlass_numba.numeric import convert
 
 
@@ -38,7 +38,7 @@ class LinearCombination(Convert):
     @device_function
     def loaded(self) -> Any:
         scalars = [convert(x[0], self.dtype) if isinstance(x, Pointer) else x for x in (self.alpha, self.beta)]
-        return type(self)(self.dtype, scalars[0], scalars[1], isinstance(self.alpha, Pointer))
+        return replace(self, alpha=scalars[0], beta=scalars[1], check_alpha=isinstance(self.alpha, Pointer))
 
     @device_function
     def combine(self, accumulator: Any, source: Any) -> Any:
@@ -60,3 +60,14 @@ class LinearCombinationRelu(LinearCombination):
     def __call__(self, accumulator: Any, source: Any = None) -> Any:
         x = self.combine(accumulator, source)
         return select(x < 0, self.dtype.type(0), x)
+
+
+@dataclass(frozen=True)
+class LinearCombinationClamp(LinearCombination):
+    """`LinearCombination`, rounded to the integer type `clamped` and held within its range."""
+
+    clamped: DType = int8
+
+    @device_function
+    def __call__(self, accumulator: Any, source: Any = None) -> Any:
+        return convert(self.combine(accumulator, source), self.clamped)

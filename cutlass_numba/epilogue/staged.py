@@ -65,6 +65,7 @@ class Epilogue(EpilogueBase):
     slices: int = 1
     blocks: int = 1
     block_stride: int = 1
+    reduces: bool = False  # then a pass takes a whole slab, so that it leaves few partial results
 
     @property
     def dtype(self) -> DType:
@@ -89,7 +90,8 @@ class Epilogue(EpilogueBase):
     def sweep(self) -> Sweep:
         shape = (self.slab[1], self.slab[0]) if self.transposed else self.slab
         depth = max(1, 4 // self.sharers * 4 // max(4, self.dtype.itemsize))
-        return Sweep(shape, min(self.width, shape[1] // self.parts), self.parts, depth)
+        width = min(self.width, shape[1] // self.parts)
+        return Sweep(shape, width, self.parts, SLAB_BYTES // 4 // WARP_THREADS // width if self.reduces else depth)
 
     @cached_property
     def tile(self) -> SwizzledTile:

@@ -11,10 +11,10 @@ from cutlass_numba.arch.warp import WARP_THREADS, elect_one, lane_index, syncwar
 from cutlass_numba.compiler import Pointer, device_function, unroll
 from cutlass_numba.dtypes import DType, sizeof_bits
 from cutlass_numba.epilogue.base import EpilogueBase, Place
-from cutlass_numba.epilogue.tensor import GlobalTensor, Patch
 from cutlass_numba.epilogue.visitor import Visitor
 from cutlass_numba.layout.swizzle import BANK_ROW_BYTES, SwizzledTile
 from cutlass_numba.numeric import pack
+from cutlass_numba.transform.tensor import GlobalTensor, Patch
 from cutlass_numba.warp.accumulator import Accumulator
 
 SLAB_ROWS = 16

@@ -1,11 +1,11 @@
 """What happens to each element of the result, apart from how the tile reaches memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cutlass_numba.compiler import Component, device_function, unroll
 from cutlass_numba.epilogue.linear_combination import Convert
-from cutlass_numba.epilogue.tensor import GlobalTensor, Patch
+from cutlass_numba.transform.tensor import GlobalTensor, Patch
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Visitor(Component):
     An input is a `Product`, a `GlobalTensor` or a number. `extent` is the outputs' (rows, columns). Each of their
     columns comes from `parts` adjacent columns of the product, and `c` has a tensor for each of those, or none.
 
+    The program's results beyond the outputs go to `reductions`, one each.
+
     Loading (`fetch`) is apart from computing (`apply`), so that an epilogue can start its loads early.
     """
 
@@ -32,6 +34,7 @@ class Visitor(Component):
     program: Any = None
     inputs: tuple = (Product(),)
     parts: int = 1
+    reductions: tuple = ()
 
     @property
     def tensors(self) -> tuple[GlobalTensor, ...]:
@@ -41,9 +44,7 @@ class Visitor(Component):
     @device_function
     def loaded(self) -> "Visitor":
         """Reads scalars that are in device memory. Call it once, before the first tile."""
-        return Visitor(
-            self.extent, self.outputs, self.operation.loaded(), self.c, self.program, self.inputs, self.parts
-        )
+        return replace(self, operation=self.operation.loaded())
 
     @device_function
     def patch(self, batch: tuple, row: Any, column: Any, row_steps: tuple, column_steps: tuple, width: int) -> Patch:
@@ -71,10 +72,12 @@ class Visitor(Component):
         if self.program is None:
             return columns
         results = [self.program(*[column[e] for column in columns]) for e in unroll(patch.width)]
-        return [[result[o] for result in results] for o in unroll(len(self.outputs))]
+        return [[result[o] for result in results] for o in unroll(len(results[0]))]
 
     @device_function
-    def visit(self, fetched: tuple, patch: Patch, i: int, j: int, accumulators: Any) -> None:
-        """Computes run (i, j) and writes it straight to global memory."""
-        for output, values in zip(self.outputs, self.apply(fetched, patch, i, j, accumulators), strict=True):
+    def visit(self, fetched: tuple, patch: Patch, i: int, j: int, accumulators: Any) -> Any:
+        """Computes run (i, j) and writes it straight to global memory. Gives its numbers for each reduction."""
+        results = self.apply(fetched, patch, i, j, accumulators)
+        for output, values in zip(self.outputs, results, strict=False):
             output.store(patch, i, j, values)
+        return results[len(self.outputs) :]

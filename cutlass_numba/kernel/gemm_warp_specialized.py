@@ -81,7 +81,7 @@ class GemmWarpSpecialized(Component):
             if self.trades_registers:
                 claim_registers(REGISTER_SPLITS[mainloop.consumer_warps // WARPGROUP_WARPS][1])
             barrier.wait_for_previous_kernel()
-            visitor, (row, column) = visitor.loaded(), mainloop.warp_origin(warp)
+            visitor, (row, column) = visitor.loaded(), mainloop.origin_of(warp)
             for turn in rolled(scheduler.turn_count()):
                 work = scheduler.work(turn)
                 place = Place(split.batch(work), work.row + row, work.column + column, warp, rank)

@@ -8,10 +8,10 @@ from cutlass_numba.arch.memory import global_load
 from cutlass_numba.arch.warp import WARP_THREADS
 from cutlass_numba.compiler import Component, Fragment, Pointer, cuda, device_function, rolled, unroll
 from cutlass_numba.epilogue.sweep import Sweep
-from cutlass_numba.epilogue.tensor import GlobalTensor
 from cutlass_numba.epilogue.visitor import Visitor
 from cutlass_numba.kernel.scheduler import TileGrid
 from cutlass_numba.numeric import unpack
+from cutlass_numba.transform.tensor import GlobalTensor
 
 LOADS_IN_FLIGHT = 8
 

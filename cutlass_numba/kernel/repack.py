@@ -5,10 +5,11 @@ from typing import Any
 
 from cutlass_numba.arch.barrier import allow_next_kernel, wait_for_previous_kernel
 from cutlass_numba.arch.divide import unravel
-from cutlass_numba.arch.memory import concatenate, global_load, global_store
+from cutlass_numba.arch.memory import concatenate, global_store
 from cutlass_numba.compiler import Component, Fragment, cuda, device_function, unroll
-from cutlass_numba.epilogue.tensor import GlobalTensor
+from cutlass_numba.dtypes import SUB_BYTE, sizeof_bits
 from cutlass_numba.numeric import pack, unpack
+from cutlass_numba.transform.tensor import GlobalTensor
 
 
 @dataclass(frozen=True)
@@ -27,23 +28,20 @@ class Repack(Component):
 
     @device_function
     def __call__(self, runs: Any, extents: tuple, columns: Any, source: GlobalTensor, target: GlobalTensor) -> None:
-        """`extents` unravels a number below `runs` into (*batch, line, run), or with `transposes` the last two swapped."""
+        """`extents` unravels a number below `runs` into (*batch, line, run); `transposes` swaps the last two."""
         index = cuda.blockIdx.x * self.threads + cuda.threadIdx.x
         coord = unravel(index, extents)
         line, run = (coord[-1], coord[-2]) if self.transposes else (coord[-2], coord[-1])
         coord, inside = (*coord[:-2], line, run * self.run), index < runs
-        first, size_bytes = source.at(coord), source.dtype.itemsize
         allow_next_kernel()
         wait_for_previous_kernel()
-        loads = [
-            global_load(first + i * source.strides[-1], size_bytes, inside & (i < columns - coord[-1]))
-            for i in unroll(self.run)
-        ]
-        global_store(target.at(coord), self.packed(loads, source, target), self.run * target.dtype.itemsize, inside)
+        loads = [source.load(coord, 0, i, 1, inside & (i < columns - coord[-1])) for i in unroll(self.run)]
+        size_bytes = -(-self.run * sizeof_bits(target.dtype) // 8)
+        global_store(target.at(coord), self.packed(loads, source, target), size_bytes, inside)
 
     @device_function
     def packed(self, loads: Any, source: GlobalTensor, target: GlobalTensor) -> Fragment:
-        if source.dtype != target.dtype or self.conjugates:
+        if source.dtype != target.dtype or self.conjugates or source.dtype in SUB_BYTE:
             values = [unpack(words, source.dtype, 1)[0] for words in loads]
             return pack([x.conjugate() for x in values] if self.conjugates else values, target.dtype)
         return concatenate(loads, source.dtype.itemsize)

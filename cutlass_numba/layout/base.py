@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from cutlass_numba.compiler import Component, device_function, in_kernel
+from cutlass_numba.compiler import Component, device_function, in_kernel, unroll
 from cutlass_numba.errors import ConfigError, ShapeError
 from cutlass_numba.layout.coord import Coord, Index, MatrixCoord, ceil_div, check_rank
 
@@ -83,7 +83,7 @@ class Layout(Component):
 
     @device_function
     def _extent(self, extent: Any) -> tuple[Index, ...]:
-        for axis in range(len(extent)):
+        for axis in unroll(len(extent)):
             if isinstance(extent[axis], _HOST_VALUES):
                 _check_constant_extent(type(self).__name__, extent[axis])
         return self._widened(extent)
@@ -138,7 +138,7 @@ class BlockedLayout(Layout):
     def inverse(self, offset: Index) -> Any:
         rest, shape, steps = widen(offset), self._block_shape(), self._grid_steps()
         coord = [0 for _ in range(self.rank)]
-        for level in range(self.rank - 1, -1, -1):
+        for level in unroll(self.rank - 1, -1, -1):
             axis = self.axes[level]
             coord[axis] = rest // steps[level] * shape[axis]
             rest = rest % steps[level]

@@ -7,6 +7,7 @@ from cutlass_numba.runtime.device_array import DeviceArray
 from cutlass_numba.runtime.disk_cache import cache_dir
 from cutlass_numba.runtime.driver import gpu_available
 from cutlass_numba.runtime.kernel import Kernel, Resources, build, clear_cache, compile_count
+from cutlass_numba.runtime.packed import Packed, pack, unpack
 from cutlass_numba.runtime.selection import resolve_target, select_backend
 from cutlass_numba.runtime.settings import Options, current_options, options
 from cutlass_numba.runtime.user_kernel import JitKernel, jit, tensor_map
@@ -22,6 +23,7 @@ __all__ = [
     "Kernel",
     "Launch",
     "Options",
+    "Packed",
     "Resources",
     "Slot",
     "TensorMap",
@@ -35,8 +37,10 @@ __all__ = [
     "is_array",
     "jit",
     "options",
+    "pack",
     "register",
     "resolve_target",
     "select_backend",
     "tensor_map",
+    "unpack",
 ]

@@ -34,6 +34,10 @@ class Array:
     owner: Any = field(default=None, repr=False)  #: keeps the memory alive, where `source` does not
     is_copy: bool = False  #: `owner` is a plain copy of `source`, whose own bytes a kernel could not use
     stream: int | None = None  #: where the data becomes ready, for arrays that carry a stream of their own
+    needs_gradient: bool = False  #: its framework is recording operations on it
+    storage: Array | None = None  #: the plain array that holds a `Packed` one, whose strides count its own elements
+    #: An axis whose elements come in contiguous groups, and their size. Its stride is that between groups.
+    groups: tuple[int, int] | None = None
 
     @property
     def ndim(self) -> int:
@@ -49,17 +53,10 @@ class Array:
         return "the host" if self.device is None else f"GPU {self.device}"
 
     @property
-    def masked(self) -> bool:
-        """Whether `source` is a NumPy masked array. The view holds its data and knows nothing of the mask."""
-        return "numpy.ma" in sys.modules and isinstance(self.source, np.ma.MaskedArray)
-
-    @property
-    def requires_grad(self) -> bool:
-        return bool(getattr(self.source, "requires_grad", False))
-
-    @property
     def span(self) -> tuple[int, int]:
         """The address of the lowest byte, and one past the highest. They are equal for an empty array."""
+        if self.storage is not None:
+            return self.storage.span
         if 0 in self.shape:
             return self.pointer, self.pointer
         itemsize = self.dtype.itemsize
@@ -113,6 +110,10 @@ class Framework:
 
     def mark_written(self, array: Array) -> None:
         """Tells the framework that a kernel changes `array` in place."""
+
+    def with_gradient(self, *call: Any) -> Any:
+        """Runs a GEMM so that it can be differentiated. Needed by adapters that set `needs_gradient`."""
+        raise NotImplementedError
 
     def copy_back(self, array: Array) -> None:
         """Copies a written `array.owner` into `array.source`. Needed by adapters that set `is_copy`."""

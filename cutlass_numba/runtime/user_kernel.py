@@ -99,8 +99,8 @@ class _Arguments:
 
     def _address(self, value: Any, name: str) -> tuple[Array, Slot]:
         array = as_array(value, name)
-        if array.masked:
-            raise DTypeError(f"{name} is a masked array, and a kernel would ignore the mask; pass {name}.filled(...)")
+        if array.storage is not None:
+            raise DTypeError(f"{name} is a Packed, which a kernel cannot index; pass {name}.data")
         self.arrays.append(array)
         self.address_slots.append(len(self.values))
         return array, self._slot(0)

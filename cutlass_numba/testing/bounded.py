@@ -18,7 +18,7 @@ from cutlass_numba.dtypes import DType, as_dtype, is_complex, is_float, is_integ
 from cutlass_numba.errors import CompileError
 from cutlass_numba.numeric.formats import widened
 from cutlass_numba.numeric.host import convert_on_host
-from cutlass_numba.testing.host import to_numpy
+from cutlass_numba.runtime.host import to_numpy
 
 FUNCTION_ROUNDINGS = 8  # "a few ulps", for exp, log and their kin
 COARSE_ERROR = 2.0**-10  # of tanh.approx
@@ -63,6 +63,7 @@ class Bounded(NDArrayOperatorsMixin):
     """
 
     __array_priority__ = 1000
+    stands_for_array = True
     is_reduced = False  # whether this is a reduction, or was made from nothing else
 
     def __init__(self, value: Any, error: Any, dtype: DType) -> None:
@@ -138,6 +139,15 @@ class Bounded(NDArrayOperatorsMixin):
         """An element-wise function of `cn.math`, whose error is relative to the larger of its input and its result."""
         if function.__name__ == "convert":
             return self.convert(*args, **kwargs)
+        if function.__name__ == "logsumexp":
+            result = _sampled(lambda x: function(precise(x), *args, **kwargs), [self], None)
+            dtype = self.dtype if is_inexact(self.dtype) else dtypes.float32
+            spread = (
+                float(limits(widened(dtype)).eps) * (FUNCTION_ROUNDINGS + self.size / max(1, result.size)) ** 0.5 * 4
+            )
+            result = Bounded(result.value, result.error + spread, widened(dtype)).rounded(2)
+            result.is_reduced = True
+            return result
         result = _apply(lambda x, *rest: function(x, *rest, **kwargs), [self, *args], FUNCTION_ROUNDINGS)
         if not is_inexact(result.dtype) or "relu" in function.__name__:
             return result
@@ -151,6 +161,11 @@ class Bounded(NDArrayOperatorsMixin):
         return result
 
     def _reduced(self, name: str, dtype: Any, how: dict[str, Any]) -> "Bounded":
+        if name.startswith("arg"):  # where the bounds leave the choice open, any position passes
+            signed = precise(self.value) * (1 if name == "argmax" else -1)
+            rivals = signed + self.error >= np.max(signed - self.error, how["axis"], keepdims=True)
+            is_open = (rivals.sum(**how) > 1) & (rivals & (self.error > 0)).any(**how)
+            return Bounded(getattr(np, name)(self.value, **how), np.where(is_open, np.inf, 0), dtypes.int64)
         if name not in ("sum", "mean"):
             return _sampled(
                 lambda x: getattr(np, name)(x, **how), [self], self.dtype if name[0] == "m" else dtypes.boolean
@@ -163,7 +178,7 @@ class Bounded(NDArrayOperatorsMixin):
         if is_inexact(x.dtype):
             size = np.nan_to_num(np.abs(x.value), posinf=0).sum(**how)
             error = error + float(limits(widened(x.dtype)).eps) * 2 * count**0.5 * size
-        result = Bounded(total, error, dtypes.int32 if x.dtype == dtypes.boolean else widened(x.dtype)).rounded()
+        result = Bounded(total, error, widened(x.dtype) if is_inexact(x.dtype) else as_dtype(total.dtype)).rounded()
         return result / count if name == "mean" else result
 
     def _rearranged(self, change: Callable[[np.ndarray], Any]) -> Any:
@@ -192,7 +207,7 @@ class Bounded(NDArrayOperatorsMixin):
             return self._rearranged(lambda x: getattr(x, name))
         if name in ("real", "imag"):
             return Bounded(getattr(self.value, name), self.error, dtypes.REAL_PART.get(self.dtype, self.dtype))
-        if name in ("mean", *_REDUCERS.values()):
+        if name in ("mean", "argmax", "argmin", *_REDUCERS.values()):
             return lambda *args, **kwargs: self._reduce(name, *args, **kwargs)
         if name in _REARRANGING:
             return lambda *args, **kwargs: self._rearranged(lambda x: getattr(x, name)(*args, **kwargs))
@@ -283,3 +298,11 @@ def _apply(function: Callable[..., Any], inputs: Any, roundings: float) -> Bound
     result = result.rounded(roundings) if roundings else result
     result.is_reduced = any(x.is_reduced and x.shape == result.shape for x in arrays)
     return result
+
+
+def on_each_element(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A scalar device function, made to run in plain Python on each element."""
+    each = np.vectorize(lambda *x: np.asarray(function(*x))[()])
+    return lambda *args: (
+        _apply(each, args, FUNCTION_ROUNDINGS) if any(isinstance(x, Bounded) for x in args) else function(*args)
+    )

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from cutlass_numba import dtypes
+from cutlass_numba.device.fusions import NAMES
 from cutlass_numba.dtypes import is_complex, sizeof_bits
 from cutlass_numba.numeric.formats import widened
 from cutlass_numba.numeric.host import convert_on_host
+from cutlass_numba.runtime.host import to_numpy
 from cutlass_numba.testing.bounded import Bounded, is_inexact, precise
-from cutlass_numba.testing.host import to_numpy
 from cutlass_numba.testing.owners import describe_owner
 from cutlass_numba.testing.reference import expected, takes_out_dtype
 
@@ -67,7 +68,8 @@ def compare(name: str, got: np.ndarray, want: Bounded, plan: Any = None) -> None
         margin = f"rounded to {got.dtype}"
     lines = [
         f"{np.count_nonzero(wrong):,} of the {wrong.size:,} elements of {name} are wrong.",
-        f"The first is {name}{list(first)} = {got[first].item()!r}, which should be {want.value[first].item()!r}, {margin}.",
+        f"The first is {name}{list(first)} = {got[first].item()!r}, which should be {want.value[first].item()!r}, "
+        f"{margin}.",
     ]
     if plan is not None:
         lines.append(f"It belongs to {describe_owner(plan, first, got.shape)}.")
@@ -79,9 +81,9 @@ def compare(name: str, got: np.ndarray, want: Bounded, plan: Any = None) -> None
 def _planned(plan: Any) -> dict[str, Any]:
     """The arguments that a plan was made with, which are the defaults of its calls."""
     known = plan._settings._asdict() | dict(zip(("alpha", "beta"), plan._scalars, strict=True))
-    for name in ("epilogue", "prologue_a", "prologue_b"):
-        known |= {name: getattr(plan, f"_{name}", None), f"{name}_args": getattr(plan, f"_{name}_args", ())}
-    return known
+    for name, function, args in zip(NAMES, *plan._fusions, strict=True):
+        known |= {name: function, f"{name}_args": args}
+    return {name: value for name, value in known.items() if not name.startswith("has_")}
 
 
 def assert_gemm_close(d: Any, a: Any, b: Any, c: Any = None, *, plan: Any = None, **kw: Any) -> None:

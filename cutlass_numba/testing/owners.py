@@ -23,11 +23,7 @@ def tile_owners(mainloop: Any) -> TileOwners:
     lanes, steps = np.arange(WARP_THREADS)[:, None], np.array(layout.steps)
     origins = np.array([layout.lanes.c_coord(lane, 0) for lane in range(WARP_THREADS)])
     for warp in reversed(range(mainloop.threads // WARP_THREADS)):
-        if hasattr(mainloop, "warpgroup"):
-            corner = mainloop.warp_origin(warp)
-        else:
-            down, across, _ = mainloop.warps
-            corner = warp % down * layout.shape[0], warp // down % across * layout.shape[1]
+        corner = mainloop.origin_of(warp)
         at = tuple(corner[axis] + origins[:, None, axis] + steps[:, axis] for axis in (0, 1))
         owners.warp[at], owners.lane[at], owners.element[at] = warp, lanes, np.arange(len(steps))
     return owners

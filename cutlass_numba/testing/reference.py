@@ -10,10 +10,11 @@ from cutlass_numba import dtypes
 from cutlass_numba.device.arithmetic import Arithmetic
 from cutlass_numba.dtypes import DType, as_dtype, is_complex, is_integer, sizeof_bits
 from cutlass_numba.errors import ShapeError
+from cutlass_numba.fusion.capture import Rebinder
 from cutlass_numba.numeric.host import convert_on_host
-from cutlass_numba.testing.bounded import Bounded, allows_coarse, is_inexact
-from cutlass_numba.testing.captures import with_bounds
-from cutlass_numba.testing.host import holds_elements, to_numpy
+from cutlass_numba.runtime import is_array
+from cutlass_numba.runtime.host import to_numpy
+from cutlass_numba.testing.bounded import Bounded, allows_coarse, is_inexact, on_each_element
 from cutlass_numba.testing.product import bounded_product
 
 
@@ -25,6 +26,11 @@ class Expected(NamedTuple):
     is_tuple: bool
     arithmetic: Arithmetic
     shape: tuple[int, ...]  # of the product
+
+
+def with_bounds(x: Any) -> Any:
+    """`x`, with a `Bounded` for every array that it has captured, so that work on those alone is as on the device."""
+    return Rebinder(Bounded.of, on_each_element)(x)
 
 
 def takes_out_dtype(output: Bounded) -> bool:
@@ -52,7 +58,7 @@ def _operand(x: np.ndarray, other: DType, prologue: Any, args: Any, conjugate: b
 
 
 def _scalar(x: Any) -> Any:
-    return to_numpy(x).reshape(())[()].item() if holds_elements(x) or isinstance(x, np.generic) else x
+    return to_numpy(x).reshape(())[()].item() if is_array(x) or isinstance(x, np.generic) else x
 
 
 def _kind(x: Any) -> DType:

@@ -1,35 +1,50 @@
 """Derives a whole main loop, with its shared layouts, loaders and warp iterators, from types and tile shapes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import Any
 
 from cutlass_numba import dtypes
+from cutlass_numba.arch.fma import scalar_atoms
 from cutlass_numba.arch.memory import MAX_ACCESS_BYTES
 from cutlass_numba.arch.mma import MmaAtom, VoltaMmaAtom, mma_atoms
 from cutlass_numba.arch.warp import WARP_THREADS
 from cutlass_numba.arch.wgmma import WGMMA_M, MatrixDescriptor, WgmmaAtom, wgmma_k
-from cutlass_numba.dtypes import DType, sizeof_bits
+from cutlass_numba.arch.wmma import wmma_atoms
+from cutlass_numba.dtypes import DType, is_complex, sizeof_bits
 from cutlass_numba.errors import ConfigError
 from cutlass_numba.layout.swizzle import PaddedTile, SwizzledTile
 from cutlass_numba.target import Target
-from cutlass_numba.thread.mma import Mma
+from cutlass_numba.thread.mma import Mma, MmaDp4a, MmaHalf2
 from cutlass_numba.threadblock.mma import MmaBase, MmaMultistage, MmaPipelined, MmaSingleStage, warp_counts
 from cutlass_numba.threadblock.mma_warp_specialized import MmaWarpSpecialized
+from cutlass_numba.threadblock.mma_warpgroup import MmaWarpgroupPipelined
 from cutlass_numba.transform.loader import AsyncLoader, RegisterLoader, TileLoader, TransposingLoader
 from cutlass_numba.transform.tma_loader import TmaLoader
+from cutlass_numba.warp.mma_complex import ComplexIterator, MmaComplexTensorOp
 from cutlass_numba.warp.mma_simt import MmaSimt, thread_shape
 from cutlass_numba.warp.mma_tensor_op import MmaTensorOp
+from cutlass_numba.warp.mma_wmma import MmaTensorOpWmma, WmmaIterator
 from cutlass_numba.warp.multiplicand import AtomIterator, GatherIterator, LdmatrixIterator
 from cutlass_numba.warp.warpgroup_mma import WarpgroupMma
 
 Shape = tuple[int, int, int]
 
 
+def tensor_op_atoms(a: DType, b: DType, accumulator: DType, math: str | None, target: Target) -> tuple[MmaAtom, ...]:
+    """The `mma.sync` atoms for these types. Complex ones take those of their parts."""
+    if a == accumulator and is_complex(a):
+        a = b = accumulator = dtypes.REAL_PART[a]
+    return mma_atoms(a, b, accumulator, math, target)
+
+
 @dataclass(frozen=True)
 class DefaultMmaCore:
-    """The usual parts for a multiply of `types` (A's, B's). `k_major` says for each whether K is contiguous."""
+    """The usual parts for a multiply of `types` (A's, B's). `k_major` says for each whether K is contiguous.
+
+    `stored` has the type in global memory of each operand that a prologue changes, and None for the others.
+    """
 
     op_class: str
     types: tuple[DType, DType]
@@ -42,18 +57,19 @@ class DefaultMmaCore:
     target: Target
     math: str | None = None
     cluster: tuple[int, int] = (1, 1)
+    stored: tuple[DType | None, DType | None] = (None, None)
 
     @cached_property
     def mainloop(self) -> Any:
         """Raises `ConfigError` if the shapes do not fit together."""
-        build = {"simt": self._simt, "tensorop": self._tensor_op, "wgmma": self._wgmma}.get(self.op_class)
-        if build is None:
-            raise ConfigError(f"op_class={self.op_class!r} has no main loop; use 'simt', 'tensorop' or 'wgmma'")
-        return build()
+        builders = {"simt": self._simt, "wmma": self._wmma, "tensorop": self._tensor_op, "wgmma": self._wgmma}
+        if self.op_class not in builders:
+            raise ConfigError(f"op_class={self.op_class!r} has no main loop; use one of {', '.join(builders)}")
+        return builders[self.op_class]()
 
     @property
     def _threads(self) -> int:
-        return WARP_THREADS * prod(warp_counts(self.threadblock, self.warp))
+        return WARP_THREADS * prod(warp_counts(self.threadblock, self.warp)) * (4 if self.op_class == "wgmma" else 1)
 
     @property
     def _instruction_math(self) -> str | None:
@@ -66,47 +82,81 @@ class DefaultMmaCore:
     def _shape(self, axis: int) -> tuple[int, int]:
         return self.threadblock[axis], self.threadblock[2]
 
-    def _loader(self, axis: int, tile: Any, k_major: bool, lines: int = 1) -> TileLoader:
+    def _loader(self, axis: int, tile: Any, k_major: bool) -> TileLoader:
         """A loader into `tile`, whose contiguous axis is K if `k_major`."""
-        common = self.types[axis], self._shape(axis), self.k_major[axis], self._threads, tile
-        contiguous = self._shape(axis)[self.k_major[axis]]
-        if contiguous * sizeof_bits(self.types[axis]) % 32:
-            raise ConfigError(f"threadblock={self.threadblock} must span a multiple of 4 bytes of {self.types[axis]}")
+        (mn, k), stored, lines = self._shape(axis), self.stored[axis], 1
+        dtype, becomes = (self.types[axis], None) if stored is None else (stored, self.types[axis])
+        common = dtype, (mn, k), self.k_major[axis], self._threads, tile
+        if (mn, k)[self.k_major[axis]] * min(sizeof_bits(dtype), tile.element_bits) % 32:
+            raise ConfigError(f"threadblock={self.threadblock} must span a multiple of 4 bytes of {dtype}")
         if k_major != self.k_major[axis]:
-            return TransposingLoader(*common, lines)
-        return (AsyncLoader if self.stages > 2 and self.target.has_cp_async else RegisterLoader)(*common)
+            if k_major:  # bytes, which go through prmt
+                lines = 4
+                while lines < min(16, k & -k) and mn // 4 * k // lines >= 2 * self._threads:
+                    lines *= 2
+            return TransposingLoader(*common, becomes, lines)
+        is_async = self.stages > 2 and self.target.has_cp_async and stored is None and self.op_class != "wgmma"
+        return AsyncLoader(*common) if is_async else RegisterLoader(*common, becomes)
 
     def _loop(self, loaders: list[TileLoader], warp: Any) -> MmaBase:
         loop = {1: MmaSingleStage, 2: MmaPipelined}.get(self.stages, MmaMultistage)
         return loop(loaders[0], loaders[1], warp, self.stages)
 
-    def _simt(self) -> MmaBase:
-        if self.instruction != (1, 1, 1):
+    def _thread(self) -> Mma:
+        shape, types = thread_shape(self.warp[:2]), (*self.types, self.accumulator)
+        shapes = [atom.shape for atom in scalar_atoms(*types)] or [(1, 1, 1)]
+        if self.instruction not in shapes:
             raise ConfigError(
-                f"op_class='simt' has no instruction={self.instruction} for {self.types[0]}; use (1, 1, 1)"
+                f"op_class='simt' has no instruction={self.instruction} for {types[0]}; use one of {shapes}"
             )
         if self.math not in (None, "tf32", "fast_accum"):
             raise ConfigError(f"math={self.math!r} needs tensor cores; leave op_class out or use 'tensorop'")
-        tiles = []
-        for axis, dtype in enumerate(self.types):
-            padding = MAX_ACCESS_BYTES // dtype.itemsize if self.k_major[axis] else 0  # spreads transposed stores
-            tiles.append(PaddedTile(self._shape(axis), sizeof_bits(dtype), padding))
-        thread = Mma(thread_shape(self.warp[:2]), *self.types, self.accumulator)
-        loaders = [self._loader(axis, tile, False) for axis, tile in enumerate(tiles)]
+        if self.warp[2] % self.instruction[2]:
+            raise ConfigError(f"warp={self.warp} must be a multiple of instruction={self.instruction}")
+        in_pairs = set(types) == {dtypes.float16} and shape[1] % 2 == 0
+        return (MmaDp4a if self.instruction[2] > 1 else MmaHalf2 if in_pairs else Mma)(shape, *types)
+
+    def _padded(self, axis: int, k_major: bool) -> PaddedTile:
+        (mn, k), bits = self._shape(axis), sizeof_bits(self.types[axis])
+        shape = (k, mn) if k_major else (mn, k)
+        return PaddedTile(shape, bits, min(8 * MAX_ACCESS_BYTES // bits, shape[0] & -shape[0]))
+
+    def _simt(self) -> MmaBase:
+        thread = self._thread()
+        k_major = thread.k_step > 1
+        tiles = [self._padded(axis, k_major) for axis in (0, 1)]
+        # Padding spreads transposed stores over the banks.
+        tiles = [tile if k_major or self.k_major[i] else replace(tile, padding=0) for i, tile in enumerate(tiles)]
+        loaders = [self._loader(axis, tile, k_major) for axis, tile in enumerate(tiles)]
         return self._loop(loaders, MmaSimt(self.warp, thread, *tiles))
 
+    def _wmma(self) -> MmaBase:
+        atoms = wmma_atoms(*self.types, self.accumulator, self._instruction_math, self.target)
+        k_major = [self.k_major[axis] or sizeof_bits(self.types[axis]) <= 8 for axis in (0, 1)]
+        wanted = self.instruction, "row" if k_major[0] else "col", "col" if k_major[1] else "row"
+        atom = next((atom for atom in atoms if (atom.shape, atom.a_layout, atom.b_layout) == wanted), None)
+        if atom is None:
+            raise self._no_atom("WMMA", atoms)
+        tiles = [self._padded(axis, k_major[axis]) for axis in (0, 1)]
+        a, b = (WmmaIterator(tiles[axis], k_major[axis], self.warp[axis], atom, axis) for axis in (0, 1))
+        warp = MmaTensorOpWmma(self.warp, atom, a, b)
+        return self._loop([self._loader(axis, tiles[axis], k_major[axis]) for axis in (0, 1)], warp)
+
+    def _no_atom(self, name: str, atoms: tuple) -> ConfigError:
+        shapes = sorted({atom.instruction_shape for atom in atoms})
+        return ConfigError(
+            f"{self.target.name} has no {name} of instruction={self.instruction} for {self.types[0]} by "
+            f"{self.types[1]} into {self.accumulator} with math={self.math!r}; "
+            + (f"use one of {shapes}" if shapes else "leave op_class out")
+        )
+
     def _atom(self) -> MmaAtom:
-        atoms = mma_atoms(*self.types, self.accumulator, self._instruction_math, self.target)
+        atoms = tensor_op_atoms(*self.types, self.accumulator, self._instruction_math, self.target)
         layouts = "row" if self.k_major[0] else "col", "col" if self.k_major[1] else "row"
         for atom in atoms:
             if atom.instruction_shape == self.instruction and (atom.layouts == layouts or type(atom) is MmaAtom):
                 return atom
-        shapes = sorted({atom.instruction_shape for atom in atoms})
-        raise ConfigError(
-            f"{self.target.name} has no mma.sync of instruction={self.instruction} for {self.types[0]} by "
-            f"{self.types[1]} into {self.accumulator} with math={self.math!r}; "
-            + (f"use one of {shapes}" if shapes else "leave op_class out")
-        )
+        raise self._no_atom("mma.sync", atoms)
 
     def _multiplicand(self, axis: int, atom: MmaAtom) -> tuple[TileLoader, AtomIterator]:
         (mn, k), bits = self._shape(axis), sizeof_bits(self.types[axis])
@@ -116,22 +166,21 @@ class DefaultMmaCore:
         part = self.warp[2] if k_major else self.warp[axis]
         if part % tile.panel_elements and tile.panel_elements % part:
             raise ConfigError(
-                f"warp={self.warp} takes {part} elements of a swizzled line of {tile.panel_elements}; use a power of two"
+                f"warp={self.warp} takes {part} elements of a swizzled line of {tile.panel_elements}; "
+                "use a power of two"
             )
-        lines = 4
-        while lines < min(16, k & -k) and mn // 4 * k // lines >= 2 * self._threads:
-            lines *= 2
-        iterator = (LdmatrixIterator if by_matrices else GatherIterator)(tile, k_major, self.warp[axis], atom, axis)
-        return self._loader(axis, tile, k_major, lines), iterator
+        kind = LdmatrixIterator if by_matrices else ComplexIterator if is_complex(self.types[axis]) else GatherIterator
+        return self._loader(axis, tile, k_major), kind(tile, k_major, self.warp[axis], atom, axis)
 
     def _tensor_op(self) -> MmaBase:
         atom = self._atom()
         if any(extent % step for extent, step in zip(self.warp, atom.shape, strict=True)):
             raise ConfigError(f"warp={self.warp} must be a multiple of the {atom.shape} that one instruction does")
         (loader_a, a), (loader_b, b) = self._multiplicand(0, atom), self._multiplicand(1, atom)
-        return self._loop([loader_a, loader_b], MmaTensorOp(self.warp, atom, a, b, self._promotes))
+        kind = MmaComplexTensorOp if is_complex(self.types[0]) else MmaTensorOp
+        return self._loop([loader_a, loader_b], kind(self.warp, atom, a, b, self._promotes))
 
-    def _wgmma(self) -> MmaWarpSpecialized:
+    def _wgmma(self) -> Any:
         if not self.target.has_wgmma:
             raise ConfigError(f"op_class='wgmma' needs sm_90a, not {self.target.name}; use 'tensorop'")
         atom = WgmmaAtom(self.instruction[1], *self.types, self.accumulator, self._instruction_math, *self.k_major)
@@ -148,4 +197,7 @@ class DefaultMmaCore:
         warpgroup = WarpgroupMma(
             self.warp, atom, MatrixDescriptor(a.tile, a.k_major), MatrixDescriptor(b.tile, b.k_major)
         )
-        return MmaWarpSpecialized(a, b, warpgroup, self.stages, self._promotes)
+        if all(dtype is None for dtype in self.stored):
+            return MmaWarpSpecialized(a, b, warpgroup, self.stages, self._promotes)
+        loaders = self._loader(0, a.tile, a.k_major), self._loader(1, b.tile, b.k_major)
+        return MmaWarpgroupPipelined(*loaders, warpgroup, self.stages, self._promotes)

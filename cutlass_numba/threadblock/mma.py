@@ -56,7 +56,12 @@ class MmaBase(Component):
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * self.stage.stride_bytes
+        return max(self.stages * self.stage.stride_bytes, prod(self.warps) * self.scratch_bytes)
+
+    @property
+    def scratch_bytes(self) -> int:
+        """What a warp needs to put opaque accumulators in their places."""
+        return getattr(self.warp, "scratch_bytes", 0)
 
     @property
     def is_async(self) -> bool:
@@ -65,7 +70,11 @@ class MmaBase(Component):
     @device_function
     def warp_origin(self) -> tuple[Any, Any, Any]:
         """The (m, n, k) at which this warp's part of the tile starts."""
-        warp, (down, across, slices), shape = cuda.threadIdx.x // WARP_THREADS, self.warps, self.warp.shape
+        return self.origin_of(cuda.threadIdx.x // WARP_THREADS)
+
+    @device_function
+    def origin_of(self, warp: Any) -> tuple[Any, Any, Any]:
+        (down, across, slices), shape = self.warps, self.warp.shape
         k = warp // (down * across) * shape[2] if slices > 1 else 0
         return warp % down * shape[0], warp // down % across * shape[1], k
 
@@ -105,7 +114,7 @@ class MmaBase(Component):
         return Accumulator(self.layout, self.layout.zeros(), self.warp_origin()[:2])
 
     def accumulate(self, accumulator: Accumulator, shared: Pointer, a: Any, b: Any, k_tiles: Any) -> None:
-        """As `run`, but adds to `accumulator`."""
+        """As `run`, but adds to `accumulator`. With WMMA it leaves that opaque."""
         raise NotImplementedError
 
     @device_function
@@ -117,6 +126,10 @@ class MmaBase(Component):
         """
         accumulator = self.zeros()
         self.accumulate(accumulator, shared, a, b, k_tiles)
+        if self.scratch_bytes:
+            scratch = shared.offset_bytes(cuda.threadIdx.x // WARP_THREADS * self.scratch_bytes)
+            self.warp.reveal(accumulator.registers, scratch)
+            cuda.syncthreads()
         return accumulator
 
 

@@ -78,7 +78,7 @@ class MmaWarpSpecialized(Component):
         return group % down * shape[0], group // down % across * shape[1]
 
     @device_function
-    def warp_origin(self, warp: Any) -> tuple[Any, Any]:
+    def origin_of(self, warp: Any) -> tuple[Any, Any]:
         """The first (row, column) of the tile that `warp` holds."""
         row, column = self.warpgroup_origin(warp)
         return row + warp % WARPGROUP_WARPS * WARP_ROWS, column
@@ -130,7 +130,7 @@ class MmaWarpSpecialized(Component):
             wgmma_wait(0)
             pin_registers(registers)
             ring.release(previous)
-        return Accumulator(self.layout, registers, self.warp_origin(warp))
+        return Accumulator(self.layout, registers, self.origin_of(warp))
 
     @device_function
     def consume_in_turn(

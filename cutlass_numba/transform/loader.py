@@ -16,8 +16,10 @@ from cutlass_numba.arch.memory import MAX_ACCESS_BYTES, global_load, global_load
 from cutlass_numba.compiler import Component, Fragment, Pointer, cuda, device_function, select, unroll
 from cutlass_numba.dtypes import DType, sizeof_bits
 from cutlass_numba.layout.swizzle import SharedTile
+from cutlass_numba.transform.prologue import Untransformed
+from cutlass_numba.transform.tensor import Patch
 from cutlass_numba.transform.thread_map import PitchLinearStripminedThreadMap
-from cutlass_numba.transform.tile_iterator import GlobalOperand, PredicatedTileIterator, bytes_in
+from cutlass_numba.transform.tile_iterator import GlobalOperand, PredicatedTileIterator
 from cutlass_numba.transform.transpose import Transpose
 
 
@@ -44,7 +46,8 @@ class RegularTileIterator(Component):
 class TileLoader(Component):
     """What the loaders share: the division of a tile among the threads.
 
-    `shape` is (M or N, K), and `k_major` says whether K is the contiguous axis in global memory.
+    `shape` is (M or N, K), and `k_major` says whether K is the contiguous axis in global memory. `dtype` is the type
+    of the elements there.
     """
 
     dtype: DType
@@ -69,7 +72,7 @@ class TileLoader(Component):
         """The (contiguous, strided) elements that a thread takes at once: 16 bytes, unless that leaves threads idle."""
         contiguous, strided = self.pitch_linear(*self.shape)
         share = 1 << max(1, contiguous * strided // self.threads).bit_length() - 1
-        smallest = max(1, 8 * CP_ASYNC_SIZES[0] // self.element_bits)
+        smallest = max(1, 8 * CP_ASYNC_SIZES[0] // min(self.element_bits, self.tile.element_bits))
         return min(max(share, smallest), 8 * MAX_ACCESS_BYTES // self.element_bits, power_of_two_in(contiguous)), 1
 
     @property
@@ -92,6 +95,10 @@ class TileLoader(Component):
         places = product(strips, range(down), range(across))
         return tuple((strip + i * delta[0], j * delta[1] * self.block[1]) for strip, j, i in places)
 
+    def follows_groups_of(self, size: int) -> bool:
+        """Whether it can read an operand whose lines are contiguous only that many elements at a time."""
+        return self.k_major and self.shape[1] % size == 0 and all(step[0] % size == 0 for step in self.steps)
+
     @device_function
     def takes_part(self) -> Any:
         """False in the threads that a small tile leaves without work."""
@@ -108,11 +115,11 @@ class TileLoader(Component):
         """Starts at the tile whose first element is `origin`, in an operand of `extent`; both are (M or N, K)."""
         first, size, own = self.pitch_linear(*origin), self.pitch_linear(*extent), self.thread_origin()
         contiguous, strided = first[0] + own[0], first[1] + own[1]
-        pitch_bytes = np.int64(operand.pitch_bytes)
-        address = operand.data.address + strided * pitch_bytes + bytes_in(np.int64(contiguous), self.element_bits)
-        lines_left = select(self.takes_part(), size[1] - strided, 0)
-        delta = self.pitch_linear(0, self.shape[1])
-        return PredicatedTileIterator(self.element_bits, delta, pitch_bytes, address, size[0] - contiguous, lines_left)
+        address = operand.data.address + operand.distance_bytes(np.int64(contiguous), strided, self.element_bits)
+        left = size[0] - contiguous, select(self.takes_part(), size[1] - strided, 0)
+        return PredicatedTileIterator(
+            self.element_bits, self.pitch_linear(0, self.shape[1]), operand, size, address, *left
+        )
 
     @device_function
     def destination(self, stage: Pointer, contiguous: Any, strided: Any) -> RegularTileIterator:
@@ -149,10 +156,18 @@ class AsyncLoader(TileLoader):
 
 @dataclass(frozen=True)
 class RegisterLoader(TileLoader):
-    """Copies through registers, where the data can be changed on its way."""
+    """Copies through registers. With `becomes`, the operand's prologue turns the elements into that type on the way."""
+
+    becomes: DType | None = None
+
+    @cached_property
+    def patch_steps(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The lines of a thread's runs, and their places along a line."""
+        lines = {strided + line for _, strided in self.steps for line in range(self.block[1])}
+        return tuple(sorted(lines)), tuple(sorted({contiguous for contiguous, _ in self.steps}))
 
     @device_function
-    def start(self, iterator: Any, stage: Pointer) -> Fragment:
+    def start(self, iterator: Any, stage: Pointer) -> Any:
         size, count = self.access_bytes, words_in(self.access_bytes)
         accesses = [
             iterator.access(step[0], step[1] + line, self.block[0])
@@ -163,24 +178,42 @@ class RegisterLoader(TileLoader):
         for i, (source, valid_bytes) in enumerate(accesses):
             words[i * count : (i + 1) * count] = global_load(source, size, valid_bytes == size)
             cut |= valid_bytes % size
-        if size > self.element_bits // 8 and cut != 0:  # rare: the operand ends in the middle of an access
+        if size > max(1, self.element_bits // 8) and cut != 0:  # rare: the operand ends in the middle of an access
             for i, (source, valid_bytes) in enumerate(accesses):
                 words[i * count : (i + 1) * count] = global_load_partial(source, size, valid_bytes)
+        pending: Any = words
+        if self.becomes is not None:
+            operand, left = iterator.operand, (iterator.strided_left, iterator.contiguous_left)
+            corner = iterator.extent[1] - left[0], iterator.extent[0] - left[1]
+            patch = Patch(operand.batch, *corner, *left, *self.patch_steps, self.block[0])
+            pending = Untransformed(words, operand.prologue, operand.prologue.fetch(patch), patch)
         iterator.advance()
-        return words
+        return pending
 
     @device_function
-    def finish(self, pending: Fragment, stage: Pointer) -> None:
-        count, lines = words_in(self.access_bytes), self.block[1]
+    def run_of(self, pending: Any, step: int, line: int) -> Fragment:
+        """The words of one line of one block, as they go to shared memory."""
+        count, (contiguous, strided), (rows, columns) = words_in(self.access_bytes), self.steps[step], self.patch_steps
+        first = (step * self.block[1] + line) * count
+        if self.becomes is None:
+            return pending[first : first + count]
+        words, place = pending.words[first : first + count], (rows.index(strided + line), columns.index(contiguous))
+        return pending.prologue.apply(words, (self.dtype, self.becomes), pending.fetched, pending.patch, *place)
+
+    @device_function
+    def finish(self, pending: Any, stage: Pointer) -> None:
         if self.takes_part():
             for i, step in enumerate(self.steps):
-                block = [pending[j * count : (j + 1) * count] for j in unroll(i * lines, (i + 1) * lines)]
-                self.store(block, stage, step)
+                self.store([self.run_of(pending, i, line) for line in unroll(self.block[1])], stage, step)
 
     @device_function
     def store(self, block: Any, stage: Pointer, step: tuple[int, int]) -> None:
         """Writes one block, given as a fragment of words for each line."""
-        shared_store(self.destination(stage, *self.thread_origin()).access(*step), block[0], self.access_bytes)
+        destination, bits = self.destination(stage, *self.thread_origin()), self.tile.element_bits
+        piece = min(self.block[0], 8 * MAX_ACCESS_BYTES // bits)
+        for first in unroll(0, self.block[0], piece):
+            words = block[0][first * bits // 32 :][: words_in(piece * bits // 8)]
+            shared_store(destination.access(step[0] + first, step[1]), words, piece * bits // 8)
 
 
 @dataclass(frozen=True)
@@ -194,11 +227,11 @@ class TransposingLoader(RegisterLoader):
 
     @cached_property
     def block(self) -> tuple[int, int]:
-        return super().block if self.lines == 1 else (32 // self.element_bits, self.lines)
+        return super().block if self.lines == 1 else (32 // self.tile.element_bits, self.lines)
 
     @device_function
     def store(self, block: Any, stage: Pointer, step: tuple[int, int]) -> None:
         contiguous, strided = self.thread_origin()
         destination = self.destination(stage, strided, contiguous)
-        for i, line in enumerate(Transpose(self.element_bits, self.block)(block)):
-            shared_store(destination.access(step[1], step[0] + i), line, self.lines * self.element_bits // 8)
+        for i, line in enumerate(Transpose(self.tile.element_bits, self.block)(block)):
+            shared_store(destination.access(step[1], step[0] + i), line, self.lines * self.tile.element_bits // 8)

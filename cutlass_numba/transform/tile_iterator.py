@@ -22,11 +22,18 @@ def bytes_in(elements: Any, element_bits: int) -> Any:
 
 @dataclass(frozen=True)
 class GlobalOperand(Component):
-    """A or B in global memory: lines of contiguous elements that start at multiples of 16 bytes."""
+    """A or B in global memory: lines of contiguous elements that start at multiples of 16 bytes.
+
+    In an interleaved operand, a line is contiguous only `group[0]` elements at a time, and those lie `group[1]` bytes
+    apart. A loader that has `stored` elements runs the `prologue` on them.
+    """
 
     data: Pointer
     pitch_bytes: Any
     batch_strides_bytes: tuple = ()
+    group: tuple | None = None
+    prologue: Any = None
+    batch: tuple = ()
 
     @device_function
     def of_batch(self, batch: tuple) -> "GlobalOperand":
@@ -34,7 +41,14 @@ class GlobalOperand(Component):
         data = self.data
         for axis in unroll(len(batch)):
             data = data.offset_bytes(np.int64(batch[axis]) * self.batch_strides_bytes[axis])
-        return GlobalOperand(data, self.pitch_bytes)
+        return GlobalOperand(data, self.pitch_bytes, (), self.group, self.prologue, batch)
+
+    @device_function
+    def distance_bytes(self, contiguous: Any, strided: Any, element_bits: int) -> Any:
+        distance = strided * np.int64(self.pitch_bytes)
+        if self.group is not None:
+            distance, contiguous = distance + contiguous // self.group[0] * self.group[1], contiguous % self.group[0]
+        return distance + bytes_in(contiguous, element_bits)
 
 
 @dataclass
@@ -43,14 +57,15 @@ class PredicatedTileIterator(Component):
 
     element_bits: int
     delta: tuple[int, int]  # (contiguous, strided) from one tile to the next
-    pitch_bytes: Any
+    operand: GlobalOperand
+    extent: tuple  # (contiguous, strided)
     address: Any = mutable(np.int64, 0)
     contiguous_left: int = mutable(np.int32, 0)
     strided_left: int = mutable(np.int32, 0)
 
     @device_function
     def distance_bytes(self, contiguous: Any, strided: Any) -> Any:
-        return strided * self.pitch_bytes + bytes_in(contiguous, self.element_bits)
+        return self.operand.distance_bytes(contiguous, strided, self.element_bits)
 
     @device_function
     def access(self, contiguous: int, strided: int, elements: int) -> tuple[Pointer, Any]:

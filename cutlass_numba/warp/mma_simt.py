@@ -45,27 +45,30 @@ def thread_shape(warp: tuple[int, int]) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class MmaSimt(Component):
-    """Multiplies a warp's `shape` (m, n, k), from tiles in which M and N are contiguous."""
+    """Multiplies a warp's `shape` (m, n, k), from tiles in which M and N are contiguous; or K, for `dp4a`."""
 
     shape: tuple[int, int, int]
     thread: Mma
     tile_a: SharedTile
     tile_b: SharedTile
 
-    k_step = 1
+    @property
+    def k_step(self) -> int:
+        return self.thread.k_step
 
     @cached_property
     def lanes(self) -> LaneGrid:
         (m, n), longest = self.thread.shape, 8 * MAX_ACCESS_BYTES // sizeof_bits(self.thread.a)
+        longest = longest if self.k_step == 1 else 1  # neighbouring lanes then read different banks
         return LaneGrid((self.shape[0] // m, self.shape[1] // n), (min(m & -m, longest), min(n & -n, longest)))
 
     @cached_property
     def a(self) -> SimtIterator:
-        return SimtIterator(self.tile_a, False, self.shape[0], self.lanes, 0, self.lanes.runs[0])
+        return SimtIterator(self.tile_a, self.k_step > 1, self.shape[0], self.lanes, 0, self.lanes.runs[0])
 
     @cached_property
     def b(self) -> SimtIterator:
-        return SimtIterator(self.tile_b, False, self.shape[1], self.lanes, 1, self.lanes.runs[1])
+        return SimtIterator(self.tile_b, self.k_step > 1, self.shape[1], self.lanes, 1, self.lanes.runs[1])
 
     @cached_property
     def layout(self) -> AccumulatorLayout:
@@ -75,7 +78,9 @@ class MmaSimt(Component):
             [i // runs[axis] * period[axis] + i % runs[axis] for i in range(self.thread.shape[axis])] for axis in (0, 1)
         )
         steps = tuple((row, column) for row in rows for column in columns)
-        return AccumulatorLayout(dtype, dtype, self.shape[:2], period, (self.shape[0], 0), self.lanes, steps)
+        return AccumulatorLayout(
+            dtype, self.thread.register_dtype, self.shape[:2], period, (self.shape[0], 0), self.lanes, steps
+        )
 
     @device_function
     def multiply(self, registers: Fragment, a: Fragment, b: Fragment) -> None:

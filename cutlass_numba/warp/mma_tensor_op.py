@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
-from cutlass_numba.arch.mma import MmaAtom
 from cutlass_numba.compiler import Component, Fragment, device_function, unroll
 from cutlass_numba.errors import ConfigError
 from cutlass_numba.thread.mma import serpentine
 from cutlass_numba.warp.accumulator import AccumulatorLayout
-from cutlass_numba.warp.multiplicand import AtomIterator
+from cutlass_numba.warp.multiplicand import MultiplicandIterator
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,9 @@ class MmaTensorOp(Component):
     """
 
     shape: tuple[int, int, int]
-    atom: MmaAtom
-    a: AtomIterator
-    b: AtomIterator
+    atom: Any
+    a: MultiplicandIterator
+    b: MultiplicandIterator
     promote: bool = False
 
     def __post_init__(self) -> None:

@@ -46,7 +46,10 @@ class MultiplicandIterator(Component):
 
 @dataclass(frozen=True)
 class SimtIterator(MultiplicandIterator):
-    """Reads runs of `run` elements along M or N. The lanes along that axis take turns, a run each."""
+    """Reads runs of `run` elements along M or N. The lanes along that axis take turns, a run each.
+
+    From a tile whose contiguous axis is K, a run is one word along K.
+    """
 
     lanes: Any
     axis: int
@@ -58,7 +61,10 @@ class SimtIterator(MultiplicandIterator):
 
     @device_function
     def load(self, stage: Pointer, origin: Any, k: int) -> Fragment:
-        size_bytes, period = self.run * self.tile.element_bits // 8, self.run * self.lanes.shape[self.axis]
+        size_bytes, period = (
+            4 if self.k_major else self.run * self.tile.element_bits // 8,
+            self.run * self.lanes.shape[self.axis],
+        )
         runs = [shared_load(self.address(stage, origin, mn, k), size_bytes) for mn in unroll(0, self.extent, period)]
         return concatenate(runs, size_bytes)
 

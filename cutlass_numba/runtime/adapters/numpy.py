@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from cutlass_numba.dtypes import DType
-from cutlass_numba.errors import ShapeError
-from cutlass_numba.runtime.array import Array, Framework, element_type, is_aligned
+from cutlass_numba.errors import DTypeError, ShapeError
+from cutlass_numba.runtime.array import Array, Framework, element_type, is_aligned, loaded_class
 
 
 class NumPy(Framework):
@@ -16,6 +16,8 @@ class NumPy(Framework):
         return isinstance(obj, np.ndarray)
 
     def describe(self, obj: Any, name: str) -> Array:
+        if type(obj) is not np.ndarray and isinstance(obj, loaded_class("numpy.ma", "MaskedArray")):
+            raise DTypeError(f"{name} is a masked array, and a kernel would ignore its mask; use .filled(0)")
         try:
             data = np.asarray(obj)
         except ValueError as error:

@@ -1,6 +1,7 @@
 """PyTorch tensors. This is the hot path of a training loop, so each attribute is read once."""
 
 import functools
+import importlib
 import sys
 from contextlib import AbstractContextManager
 from typing import Any
@@ -61,11 +62,26 @@ class Torch(Framework):
             if not pointer and 0 not in shape:
                 raise self._refusal(obj, name)
             element_strides(pointer, shape, None, dtype, name)
+        tracked = obj.requires_grad and self._torch.is_grad_enabled()
         if obj.is_neg() or obj.is_conj():
             copy = obj.detach().resolve_conj().resolve_neg()
             writable = all(stride or extent <= 1 for extent, stride in zip(shape, strides, strict=True))
-            return Array(copy.data_ptr(), shape, copy.stride(), dtype, device, obj, writable, self, name, copy, True)
-        return Array(pointer, shape, strides, dtype, device, obj, True, self, name)
+            return Array(
+                copy.data_ptr(),
+                shape,
+                copy.stride(),
+                dtype,
+                device,
+                obj,
+                writable,
+                self,
+                name,
+                copy,
+                True,
+                None,
+                tracked,
+            )
+        return Array(pointer, shape, strides, dtype, device, obj, True, self, name, None, False, None, tracked)
 
     def _refusal(self, tensor: Any, name: str) -> DTypeError:
         if tensor.dtype not in self._ours:
@@ -100,6 +116,9 @@ class Torch(Framework):
     def mark_written(self, array: Array) -> None:
         # Autograd then refuses a backward pass that needed the old values.
         self._torch.autograd.graph.increment_version(array.source)
+
+    def with_gradient(self, *call: Any) -> Any:
+        return importlib.import_module("cutlass_numba.torch.autograd").with_gradient(*call)
 
     def copy_back(self, array: Array) -> None:
         array.source.detach().copy_(array.owner)

@@ -1,0 +1,105 @@
+"""Arrays and numbers as the kernels see them: strides, with a numbered slot in place of every address and value."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from cutlass_numba.dtypes import DType, sizeof_bits
+from cutlass_numba.runtime import Array
+
+ALIGNMENT = 16  # bytes: the widest access, and what TMA asks of every address and stride
+
+Shape = tuple[int, ...]
+
+
+class Group(NamedTuple):
+    """Index i along an axis lies `i // size * stride + i % size * inner` along. A repeat has an `inner` of 0."""
+
+    size: int
+    inner: int
+
+
+class Fused(NamedTuple):
+    """A prologue. Each input is a `View` indexed as the operand is, a `Scalar`, or None for the operand's element."""
+
+    program: Any
+    inputs: tuple[Any, ...]
+    rounded: DType
+
+
+@dataclass(frozen=True)
+class View:
+    """An array indexed by (*batch, row, column), whose first element lies `offset_bytes` past its slot's address.
+
+    `misalignment` is that address modulo 16. Strides count elements, also of types narrower than a byte.
+    """
+
+    slot: int
+    dtype: DType
+    strides: tuple[int, ...]
+    misalignment: int = 0
+    offset_bytes: int = 0
+    groups: tuple[Group | None, ...] | None = None
+    fused: Fused | None = None
+
+    @staticmethod
+    def of(array: Array, slot: int) -> "View":
+        """Indexed by the array's own axes."""
+        scale = 1 if array.storage else spacing(array.dtype)
+        strides = tuple([stride * scale if n > 1 else 0 for n, stride in zip(array.shape, array.strides, strict=True)])
+        axis, size = array.groups or (None, 0)
+        groups = tuple([Group(size, 1) if i == axis else None for i in range(array.ndim)]) if size else None
+        return View(slot, array.dtype, strides, array.pointer % ALIGNMENT, 0, groups)
+
+    @property
+    def bits(self) -> int:
+        return sizeof_bits(self.dtype)
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """How far apart neighbours lie along each axis."""
+        groups = self.groups or (None,) * len(self.strides)
+        return tuple([group.inner if group else stride for stride, group in zip(self.strides, groups, strict=True)])
+
+    def family(self) -> Iterator["View"]:
+        """This view, and those that its prologue reads."""
+        yield self
+        yield from (x for x in (self.fused.inputs if self.fused else ()) if isinstance(x, View))
+
+    def with_axes(self, change: Callable[[tuple[Any, ...]], tuple[Any, ...]]) -> "View":
+        """With the same selection or reordering applied to everything that is listed by axis. 0 makes a new axis."""
+        groups = tuple([group or None for group in change(self.groups)]) if self.groups else ()
+        fused = self.fused and self.fused._replace(inputs=with_views(self.fused.inputs, lambda x: x.with_axes(change)))
+        return replace(self, strides=change(self.strides), groups=groups if any(groups) else None, fused=fused)
+
+    @property
+    def transposed(self) -> "View":
+        return self.with_axes(lambda axes: (*axes[:-2], axes[-1], axes[-2]))
+
+    def is_aligned(self, shape: Shape, run: int) -> bool:
+        """Whether rows are made of contiguous runs of that many elements, each aligned to its size or to 16 bytes."""
+        group, steps = self.groups[-1] if self.groups else None, self.steps
+        if (steps[-1] != 1 and shape[-1] > 1) or (group and group.size % run):
+            return False
+        jumps = [x for i, n in enumerate(shape[:-1]) if n > 1 for x in (self.strides[i], steps[i])]
+        jumps += [self.strides[-1]] * bool(group)
+        starts = 8 * (self.misalignment + self.offset_bytes), *(jump * self.bits for jump in jumps)
+        return not any(start % max(8, min(run * self.bits, 8 * ALIGNMENT)) for start in starts)
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A number in a slot or, if `on_device`, its address there."""
+
+    slot: int
+    dtype: DType
+    on_device: bool = False
+
+
+def spacing(dtype: DType) -> int:
+    """How many elements' room one takes in a plain array, which gives each at least a byte."""
+    return 8 * dtype.itemsize // sizeof_bits(dtype)
+
+
+def with_views(inputs: tuple[Any, ...], change: Callable[[View], View]) -> tuple[Any, ...]:
+    return tuple([change(x) if isinstance(x, View) else x for x in inputs])

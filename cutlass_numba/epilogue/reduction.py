@@ -1,0 +1,51 @@
+"""Reductions in an epilogue. A warp reduces its block of the result, and leaves the state for `FinishReductions`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass_numba.arch.memory import global_store
+from cutlass_numba.arch.warp import WARP_THREADS, lane_index
+from cutlass_numba.compiler import Component, device_function, select, unroll
+from cutlass_numba.numeric import Reducer, pack
+from cutlass_numba.transform.tensor import GlobalTensor, Patch
+
+
+@dataclass(frozen=True)
+class PartialReduction(Component):
+    """`reduces` says whether the rows, and whether the columns, are among the axes that are reduced.
+
+    `states` has a tensor for each part of the state, indexed by (*batch, row, column); along a reduced axis, the index
+    counts warps' blocks. `position_strides` give an element's position among those that it is reduced with.
+    """
+
+    reducer: Reducer
+    reduces: tuple[bool, bool]
+    states: tuple[GlobalTensor, ...]
+    position_strides: tuple = ()
+
+    @device_function
+    def state_of(self, value: Any, patch: Patch, down: int, across: int) -> tuple:
+        coord = (*patch.batch, patch.row + down, patch.column + across)
+        position = sum([coord[axis] * stride for axis, stride in enumerate(self.position_strides)])
+        inside = (down < patch.rows_left) & (across < patch.columns_left)
+        return select(inside, self.reducer.of(value, position), self.reducer.identity)
+
+    @device_function
+    def visit(self, patch: Patch, runs: Any, lanes_across: int, block: tuple) -> None:
+        """`runs` has (i, j, values) for each of the patch's. `block` is the index of the warp's block."""
+        by_rows, by_columns = self.reduces
+        together: dict[tuple[int, int], list] = {}
+        for i, j, values in runs:
+            for e in unroll(patch.width):
+                down, across = patch.row_steps[i], patch.column_steps[j] + e
+                key = 0 if by_rows else down, 0 if by_columns else across
+                together.setdefault(key, []).append(self.state_of(values[e], patch, down, across))
+        first, stop = 1 if by_columns else lanes_across, WARP_THREADS if by_rows else lanes_across
+        writes = lane_index() & (stop - first) == 0
+        for (down, across), states in together.items():
+            state = self.reducer.across_lanes(self.reducer.fold(states), first, stop)
+            row, column = block[0] if by_rows else patch.row + down, block[1] if by_columns else patch.column + across
+            inside = writes & (down < patch.rows_left) & (across < patch.columns_left)
+            for tensor, value in zip(self.states, state, strict=True):
+                place = tensor.at((*patch.batch, row, column))
+                global_store(place, pack([value], tensor.dtype), tensor.dtype.itemsize, inside)

@@ -1,0 +1,61 @@
+"""A fused function on an operand's elements, between their load and shared memory."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cutlass_numba.compiler import Component, Fragment, device_function, unroll
+from cutlass_numba.dtypes import DType, sizeof_bits
+from cutlass_numba.numeric import convert, pack, unpack
+from cutlass_numba.transform.tensor import GlobalTensor, Patch
+
+
+@dataclass(frozen=True)
+class Prologue(Component):
+    """Makes each element `program(*inputs)[0]`, rounded to `rounded` and then conjugated if `conjugates`.
+
+    An input is None for the element itself, a number, or a `GlobalTensor` indexed by (*batch, strided, contiguous).
+    """
+
+    program: Any
+    inputs: tuple
+    rounded: DType
+    conjugates: bool = False
+
+    @device_function
+    def fetch(self, patch: Patch) -> tuple:
+        return tuple([x.fetch(patch) if isinstance(x, GlobalTensor) else None for x in self.inputs])
+
+    @device_function
+    def apply(self, words: Fragment, types: tuple, fetched: tuple, patch: Patch, i: int, j: int) -> Fragment:
+        """Run (i, j), from and to the two `types`. What lies outside the operand is zero, whatever the function gives."""
+        elements = unpack(words, types[0], patch.width)
+        columns = [
+            x.values(loads, patch, i, j)
+            if isinstance(x, GlobalTensor)
+            else elements
+            if x is None
+            else [x] * patch.width
+            for x, loads in zip(self.inputs, fetched, strict=True)
+        ]
+        values = [self.program(*[column[e] for column in columns])[0] for e in unroll(patch.width)]
+        if self.rounded != types[1] or self.conjugates:
+            values = [convert(value, self.rounded) for value in values]
+        result = pack([value.conjugate() for value in values] if self.conjugates else values, types[1])
+        inside = patch.columns_left - patch.column_steps[j]
+        if (inside < patch.width) | (patch.row_steps[i] >= patch.rows_left):
+            bits = min(inside, patch.width) * sizeof_bits(types[1]) * (patch.row_steps[i] < patch.rows_left)
+            for word in unroll(len(result)):
+                result[word] &= ~(np.uint32(0xFFFFFFFF) << np.uint32(max(0, bits - 32 * word)))
+        return result
+
+
+@dataclass(frozen=True)
+class Untransformed(Component):
+    """A tile on its way: the words of each run, and what `prologue` has fetched for them."""
+
+    words: Fragment
+    prologue: Prologue
+    fetched: tuple
+    patch: Patch
