@@ -43,7 +43,7 @@ _NAMES = {
         "unroll",
     ),
     "runtime": ("Packed", "jit", "options", "pack", "tensor_map", "unpack"),
-    "device": ("GemmConfig", "Plan", "gemm", "plan"),
+    "device": ("GemmConfig", "Plan", "autotune", "gemm", "grouped_gemm", "plan"),
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 

@@ -78,7 +78,7 @@ def _op_classes(work: Workload, given: GemmConfig, target: Target) -> list[str]:
     return [name for name in order if _instructions(name, _adapted(name, work, target).arithmetic, target)]
 
 
-def _tile_k(op_class: str, work: Workload, tile: tuple[int, int], machine: Machine) -> int:
+def tile_k(op_class: str, work: Workload, tile: tuple[int, int], machine: Machine) -> int:
     bits = sizeof_bits(work.arithmetic.a)
     if op_class == "simt":
         return 32 if bits == 8 else 8 if bits > 32 or min(tile) > 64 else 16
@@ -102,7 +102,7 @@ def _threadblocks(op_class: str, work: Workload, given: GemmConfig, machine: Mac
         tiles = tuple(
             tile for tile in tiles if prod(tile) <= (most if machine.target.has_cp_async else min(most, 16384))
         )
-    return [(*tile, _tile_k(op_class, work, tile, machine)) for tile in tiles]
+    return [(*tile, tile_k(op_class, work, tile, machine)) for tile in tiles]
 
 
 def _warp(op_class: str, work: Workload, threadblock: Shape, given: GemmConfig) -> Shape:

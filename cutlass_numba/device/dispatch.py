@@ -89,12 +89,12 @@ class Dispatcher:
         return statement
 
     def job(self, request: Request, statement: Statement, traces: Traces | None) -> Job:
-        is_overlapped = bool(request.outs) and _overlaps(request, traces, statement)
-        key = is_overlapped if traces is None else (is_overlapped, traces.key)
+        overlapped = bool(request.outs) and is_overlapped(request, traces, statement)
+        key = overlapped if traces is None else (overlapped, traces.key)
         job = statement.jobs.get(key)
         if job is None:
             results = statement.results(request, traces and traces.each[0])
-            problem = state(statement, request, traces, results, is_overlapped).simplified
+            problem = state(statement, request, traces, results, overlapped).simplified
             if len(statement.jobs) >= MAX_STATEMENTS:
                 statement.jobs = {}
             job = statement.jobs[key] = self._prepare(problem, results)
@@ -169,7 +169,7 @@ def returned(call: Any, request: Request, traces: Traces | None, results: tuple[
     return tuple(arrays) if traces is not None and traces.each[0] is not None and traces.each[0].is_tuple else arrays[0]
 
 
-def _overlaps(request: Request, traces: Traces | None, statement: Statement) -> bool:
+def is_overlapped(request: Request, traces: Traces | None, statement: Statement) -> bool:
     reads = [request.a, request.b, *(x for x in (request.alpha, request.beta) if type(x) is Array)]
     in_step = [] if request.c is None else [request.c]
     if traces is None:
@@ -192,9 +192,9 @@ def integer_range(problem: Problem) -> range | None:
     return range(np.iinfo(problem.x_dtype).min, np.iinfo(problem.x_dtype).max + 1)
 
 
-def check_integers(allowed: range, request: Request) -> None:
+def check_integers(allowed: range | None, request: Request) -> None:
     for name, value in ("alpha", request.alpha), ("beta", request.beta):
-        if isinstance(value, int) and value not in allowed:
+        if allowed is not None and isinstance(value, int) and value not in allowed:
             raise DTypeError(
                 f"{name}={value} is outside the accumulator's range of {allowed.start} to {allowed.stop - 1}; "
                 "pass a float, or a wider accumulator"

@@ -61,7 +61,8 @@ def explain(schedule: Schedule, main: Step) -> str:
         instruction = (
             loop.warp.atom.opcode
             if hasattr(loop.warp, "atom")
-            else f"{_THREAD_INSTRUCTIONS.get(type(loop.warp.thread), 'multiply-add')}, {_shape(loop.warp.thread.shape)} to a thread"
+            else _THREAD_INSTRUCTIONS.get(type(loop.warp.thread), "multiply-add")
+            + f", {_shape(loop.warp.thread.shape)} to a thread"
         )
     rows = [
         ("problem", f"{_shape((problem.m, problem.n, problem.k))}{batch}"),

@@ -62,6 +62,7 @@ class Problem:
     overlaps: bool = False
     reductions: tuple[Reduction, ...] = ()
     reduced_outputs: tuple[ReducedOutput, ...] = ()
+    is_grouped: bool = False  # then its rows stay the kernel's rows
 
     @property
     def parts(self) -> int:
@@ -90,7 +91,9 @@ class Problem:
     def is_column_major(self) -> bool:
         """Whether the result is better written by its transpose's rows."""
         row_step, column_step = self.outputs[0].steps[-2:] if self.outputs else (0, 0)
-        return self.gate is None and self.m > 1 and self.n > 1 and abs(row_step) < abs(column_step)
+        return (
+            self.gate is None and not self.is_grouped and self.m > 1 and self.n > 1 and abs(row_step) < abs(column_step)
+        )
 
     @property
     def transposed(self) -> "Problem":

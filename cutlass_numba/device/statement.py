@@ -116,18 +116,20 @@ class Statement:
             for t, out in zip(types, outs, strict=True)
         )
 
-    def results(self, request: Request, trace: Any) -> tuple[Result, ...]:
-        """What the call returns, checked against `out`."""
+    def results(self, request: Request, trace: Any, drops: int = 0) -> tuple[Result, ...]:
+        """What the call returns, checked against `out`. It lacks the first `drops` axes of the product."""
         if trace is None:
             if isinstance(self.out_dtype, tuple) and len(self.out_dtype) != 1:
                 raise ShapeError(
                     f"out or out_dtype has {len(self.out_dtype)} items, but there is one output without an epilogue"
                 )
             results = [
-                Result.of(self.shape, self.out_dtype[0] if isinstance(self.out_dtype, tuple) else self.out_dtype)
+                Result.of(
+                    self.shape[drops:], self.out_dtype[0] if isinstance(self.out_dtype, tuple) else self.out_dtype
+                )
             ]
         else:
-            results = [Result.of(output.shape, output.dtype) for output in trace.outputs]
+            results = [Result.of(output.shape[drops:], output.dtype) for output in trace.outputs]
         if request.outs and len(request.outs) != len(results):
             raise ShapeError(
                 f"out has {len(request.outs)} arrays for {len(results)} outputs; pass a tuple with one for each"

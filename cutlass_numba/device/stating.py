@@ -154,7 +154,7 @@ def state(
         alpha=stating.scalar(request.alpha, SLOT_ALPHA),
         beta=stating.scalar(request.beta, SLOT_BETA),
         c=stating.c(gate),
-        outputs=tuple(map(stating.as_result, views)),
+        outputs=tuple(stating.as_result(_padded(view, len(statement.shape))) for view in views),
         program=epilogue and epilogue.program,
         inputs=inputs,
         gate=gate,

@@ -47,6 +47,11 @@ class Visitor(Component):
         return replace(self, operation=self.operation.loaded())
 
     @device_function
+    def above(self, end_row: Any) -> "Visitor":
+        """With only the rows before `end_row`, unless that is None."""
+        return self if end_row is None else replace(self, extent=(end_row, self.extent[1]))
+
+    @device_function
     def patch(self, batch: tuple, row: Any, column: Any, row_steps: tuple, column_steps: tuple, width: int) -> Patch:
         return Patch(batch, row, column, self.extent[0] - row, self.extent[1] - column, row_steps, column_steps, width)
 

@@ -49,6 +49,7 @@ class Gemm(Component):
             if split.completes(accumulator, work, rank, warp):
                 row, column = work.row + accumulator.origin[0], work.column + accumulator.origin[1]
                 place = Place(split.batch(work), row, column, warp, rank)
-                self.epilogue.store(shared, accumulator, visitor, place, self.epilogue.begin(visitor, place))
+                own = visitor.above(work.end_row)
+                self.epilogue.store(shared, accumulator, own, place, self.epilogue.begin(own, place))
         if scheduler.grid.blocks > 1:
             cluster_sync()  # no block may leave while another still reads its shared memory

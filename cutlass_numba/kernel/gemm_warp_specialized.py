@@ -85,10 +85,11 @@ class GemmWarpSpecialized(Component):
             for turn in rolled(scheduler.turn_count()):
                 work = scheduler.work(turn)
                 place = Place(split.batch(work), work.row + row, work.column + column, warp, rank)
-                begun = epilogue.begin(visitor, place)
+                own = visitor.above(work.end_row)
+                begun = epilogue.begin(own, place)
                 accumulator = mainloop.consume(stages, ring, state, warp, work.k_tiles)
                 if split.completes(accumulator, work, rank, warp):
-                    epilogue.store(stages if self.sums_across_blocks else staging, accumulator, visitor, place, begun)
+                    epilogue.store(stages if self.sums_across_blocks else staging, accumulator, own, place, begun)
             epilogue.drain()
 
         if in_cluster:  # no block may leave while another still touches its shared memory

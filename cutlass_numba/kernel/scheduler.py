@@ -30,6 +30,7 @@ class Work(NamedTuple):
     parts: Any
     tile: Any  # counts clusters' tiles
     first_slot: Any  # where the tile's partial sums start, counted likewise
+    end_row: Any = None  # past which nothing may be written, if that is not the result's last
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class TileGrid(Component):
     per_matrix: FastDivmod | None
     inner_batch: tuple[FastDivmod, ...]
     k_tiles: Any
+    first_block: Any = 0  # in a launch that this grid shares with others
 
     @staticmethod
     def counts(shape: tuple, cluster: tuple, problem: tuple) -> tuple[int, int, int]:
@@ -108,7 +110,7 @@ class TileGrid(Component):
     @device_function
     def worker(self) -> Any:
         """This block's cluster's place in the grid."""
-        return cuda.blockIdx.x // self.blocks
+        return (cuda.blockIdx.x - self.first_block) // self.blocks
 
     @device_function
     def locate(self, tile: Any) -> tuple[tuple, Any, Any]:

@@ -34,7 +34,8 @@ from cutlass_numba.runtime import sources
 #: Packages whose functions depend on their arguments alone, and whose versions are in the key or do not matter.
 _PURE = frozenset(
     "abc builtins cmath collections contextlib copy dataclasses decimal enum fractions functools itertools "  # noqa: SIM905
-    "llvmlite math ml_dtypes numba numba_cuda numbers numpy operator re reprlib string struct textwrap types typing".split()
+    "llvmlite math ml_dtypes numba numba_cuda numbers numpy operator re reprlib string struct textwrap "
+    "types typing".split()
 )
 _IMPURE = {("builtins", name) for name in ("open", "input", "eval", "exec", "globals", "id", "hash", "__import__")}
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented))

@@ -81,6 +81,9 @@ def rotations(*arrays: Any) -> list[tuple[Any, ...]]:
     def copies(array: Array | None) -> Sequence[Any]:
         if array is None:
             return [None] * count
+        if array.storage is not None:
+            views = {"shape": array.shape, "strides": array.strides, "dtype": array.dtype, "groups": array.groups}
+            return [dataclasses.replace(x, **views, storage=x) for x in map(as_array, copies(array.storage))]  # type: ignore[arg-type]
         if array.device is not None and isinstance(array.source, loaded_class("torch", "Tensor")):
             return _tensor_copies(array.owner if array.is_copy else array.source, array, count)
         return _array_copies(array, count, backend.device)

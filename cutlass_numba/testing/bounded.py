@@ -302,7 +302,13 @@ def _apply(function: Callable[..., Any], inputs: Any, roundings: float) -> Bound
 
 def on_each_element(function: Callable[..., Any]) -> Callable[..., Any]:
     """A scalar device function, made to run in plain Python on each element."""
-    each = np.vectorize(lambda *x: np.asarray(function(*x))[()])
-    return lambda *args: (
-        _apply(each, args, FUNCTION_ROUNDINGS) if any(isinstance(x, Bounded) for x in args) else function(*args)
-    )
+
+    def apply(*args: Any) -> Any:
+        def scalar(*values: Any) -> Any:
+            given = iter(values)
+            return np.asarray(function(*[next(given) if isinstance(x, Bounded) else x for x in args]))[()]
+
+        arrays = [x for x in args if isinstance(x, Bounded)]
+        return _apply(np.vectorize(scalar), arrays, FUNCTION_ROUNDINGS) if arrays else function(*args)
+
+    return apply

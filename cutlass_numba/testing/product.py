@@ -68,7 +68,8 @@ def _inherited(a: Bounded, b: Bounded, size_a: np.ndarray, size_b: np.ndarray) -
 
 def _in_tf32(x: Bounded) -> Bounded:
     """One instruction rounds to 10 bits of fraction and another truncates. Truncation loses more."""
-    kept = (x.value.astype(np.float32).view(np.uint32) & TF32_MASK).view(np.float32)
+    single = np.ascontiguousarray(x.value, x.dtype)
+    kept = (single.view(np.uint32) & TF32_MASK).view(single.dtype)
     lost = np.where(x.error > 0, 2.0**-10 * np.abs(x.value), np.abs(x.value - kept))
     return Bounded(x.value, x.error + np.nan_to_num(lost, posinf=0), x.dtype)
 

@@ -29,7 +29,7 @@ class Prologue(Component):
 
     @device_function
     def apply(self, words: Fragment, types: tuple, fetched: tuple, patch: Patch, i: int, j: int) -> Fragment:
-        """Run (i, j), from and to the two `types`. What lies outside the operand is zero, whatever the function gives."""
+        """Run (i, j), from and to the two `types`. Outside the operand it is zero, whatever the function gives."""
         elements = unpack(words, types[0], patch.width)
         columns = [
             x.values(loads, patch, i, j)

@@ -19,8 +19,7 @@ from numba.cuda.extending import intrinsic, register_model
 from cutlass_numba.compiler.parameters import ArrayParameter, Leaf, Parameter, TensorMapParameter, leaves
 from cutlass_numba.compiler.specialiser.bridge import NUMBA_TYPES, held_as
 from cutlass_numba.compiler.specialiser.emitter import PACKAGE, Emitter, special
-from cutlass_numba.compiler.specialiser.memory import TensorMapValue
-from cutlass_numba.compiler.specialiser.values import F16, KINDS, Value
+from cutlass_numba.compiler.specialiser.values import F16, I64, KINDS, Value
 from cutlass_numba.compiler.state import state
 from cutlass_numba.compiler.trees import describe, parts, with_parts
 from cutlass_numba.errors import BackendError, CompileError, DTypeError
@@ -50,7 +49,7 @@ def _numba_type(leaf: Leaf) -> Any:
 
 def _received(emitter: Emitter, leaf: Leaf, llvm: Any) -> Any:
     if isinstance(leaf, TensorMapParameter):
-        return TensorMapValue(llvm.get_reference())
+        return Value(I64, emitter.pure(f"ptrtoint {TENSOR_MAP} {llvm.get_reference()} to i64"))
     kind, x = KINDS[leaf.dtype], emitter.from_numba(_numba_type(leaf), llvm)
     if isinstance(leaf, Parameter):
         return Value(kind, x.ref, leaf.weak)

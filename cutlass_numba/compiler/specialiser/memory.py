@@ -3,7 +3,6 @@
 import functools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +24,6 @@ from cutlass_numba.compiler.specialiser.values import (
     is_number,
     kind_of,
 )
-from cutlass_numba.compiler.state import RunTime
 from cutlass_numba.compiler.trees import describe
 from cutlass_numba.dtypes import SUB_BYTE, DType
 from cutlass_numba.errors import CompileError
@@ -33,16 +31,6 @@ from cutlass_numba.errors import CompileError
 ADDRESS_SPACES = {"global": (1, I64), "shared": (3, I32)}
 REGISTERS = {letter: KINDS[dtype] for letter, dtype in REGISTER_TYPES.items()}
 VECTOR_BYTES = 16
-
-
-@dataclass(eq=False, slots=True)
-class TensorMapValue(RunTime):
-    """A tensor map among the kernel's parameters."""
-
-    parameter: str
-
-    def __repr__(self) -> str:
-        return "tensor map"
 
 
 class Template(NamedTuple):
@@ -163,8 +151,6 @@ class Memory(Arithmetic):
             return f"{register.llvm} {x.ref}"
         if isinstance(x, Pointer):
             x = self.cast(x.address, ADDRESS_SPACES[x.space][1])
-        elif isinstance(x, TensorMapValue):
-            x = Value(I64, self.pure(f"ptrtoint [16 x i64]* {x.parameter} to i64"))
         if not is_number(x):
             raise CompileError(f"the constraint {letter!r} needs a number, got {describe(x)}")
         kind, weak = kind_of(x)

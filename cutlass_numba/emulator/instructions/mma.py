@@ -101,7 +101,7 @@ def c_fragment(matrix: Array) -> Array:
 
 
 def _quad_pair_places(kind: str) -> tuple[Array, Array, Array]:
-    """For each lane and element of a Volta fragment: its product, and its place along M or N and along the other axis."""
+    """For each lane and element of a Volta fragment: its product, its place along M or N, and its other place."""
     lane, i = np.ogrid[:WARP, : 4 if kind in ("along", "across") else 8]
     half = 4 * (lane >> 4)
     places = {

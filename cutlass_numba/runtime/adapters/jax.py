@@ -25,7 +25,7 @@ class Jax(DLPack):
     synchronous = True
 
     def claims(self, obj: Any) -> bool:
-        return isinstance(obj, loaded_class("jax", "Array")) or isinstance(obj, loaded_class("jax.core", "Tracer"))
+        return isinstance(obj, (loaded_class("jax", "Array"), loaded_class("jax.core", "Tracer")))
 
     def describe(self, obj: Any, name: str) -> Array:
         if isinstance(obj, loaded_class("jax.core", "Tracer")):

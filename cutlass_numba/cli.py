@@ -1,0 +1,61 @@
+"""The `cutlass-numba` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass_numba
+from cutlass_numba.compiler import toolchain_versions
+from cutlass_numba.compiler.assembler import find_ptxas
+from cutlass_numba.errors import Error
+from cutlass_numba.profiler.command import profile
+from cutlass_numba.profiler.flags import add_flags
+from cutlass_numba.runtime import cache_dir, driver, select_backend
+
+
+def _info(flags: Any) -> int:
+    backend = select_backend()
+    rows = {
+        "cutlass_numba": cutlass_numba.__version__,
+        **toolchain_versions(),
+        "assembler": find_ptxas() or "not found",
+    }
+    rows["back end"] = f"{backend.name} ({backend.device_name}, {backend.target.name})"
+    if reason := driver.why_unavailable():
+        rows["GPU"] = f"none: {reason}"
+    rows["cache folder"] = cache_dir()
+    print("\n".join(f"{name:<20} {value}" for name, value in rows.items()))
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "cutlass-numba", description="CUTLASS's GEMM hierarchy in Python.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=cutlass_numba.__version__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+    for name, text, run, add in (
+        ("info", "print the versions, the back end and the cache folder", _info, lambda command: None),
+        ("profile", "verify GEMMs, then time them beside cuBLAS", profile, add_flags),
+    ):
+        command = commands.add_parser(name, help=text, description=text.capitalize() + ".", allow_abbrev=False)
+        command.set_defaults(run=run)
+        add(command)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    flags, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        parser.error(f"{unknown[0].partition('=')[0]} is not supported; see the command's --help")
+    try:
+        return int(flags.run(flags))
+    except Error as error:
+        print(f"cutlass-numba: error: {error}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:  # the reader, such as head, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
