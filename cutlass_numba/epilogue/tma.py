@@ -106,8 +106,8 @@ class TmaEpilogue(EpilogueBase):
         output, fetched = visitor.outputs[0], list(begun)
         batch = output.batch_coord(place.batch)
         for slab, (top, left) in enumerate(self.slabs):
-            while len(fetched) < min(slab + max(1, len(begun)), len(self.slabs)):
-                fetched.append(visitor.fetch(self.patch(visitor, place, len(fetched))))
+            for ahead in unroll(len(fetched), min(slab + max(1, len(begun)), len(self.slabs))):
+                fetched.append(visitor.fetch(self.patch(visitor, place, ahead)))
             patch, words = self.patch(visitor, place, slab), []
             for j, across in enumerate(patch.column_steps):
                 for i, down in enumerate(patch.row_steps):
