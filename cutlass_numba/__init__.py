@@ -20,6 +20,7 @@ _PACKAGES = (
     "thread",
     "threadblock",
     "transform",
+    "viz",
     "warp",
 )
 
@@ -53,7 +54,7 @@ __all__ = ["__version__", "cuda", "math", *_PACKAGES, *_HOMES]
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    elif name in _PACKAGES:
+    elif name in _PACKAGES or name in ("torch", "jax"):
         value = import_module(f"{__name__}.{name}")
     elif name == "math":
         value = import_module(f"{__name__}.fusion.math")
@@ -61,6 +62,8 @@ def __getattr__(name: str) -> Any:
         value = import_module(f"{__name__}.compiler").numba_cuda()
     else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "cuda" or name in _PACKAGES or _HOMES.get(name) == "compiler":
+        import_module(f"{__name__}.compiler.numba_module").teach_numba()
     globals()[name] = value
     return value
 

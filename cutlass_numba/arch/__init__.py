@@ -15,6 +15,7 @@ from cutlass_numba.arch.matrix import ldmatrix, stmatrix
 from cutlass_numba.arch.memory import global_load, global_store, shared_load, shared_store
 from cutlass_numba.arch.mma import MMA_ATOMS, MmaAtom, mma_atoms
 from cutlass_numba.arch.permute import prmt
+from cutlass_numba.arch.semaphore import Semaphore
 from cutlass_numba.arch.tma import fence_async_proxy, tma_load, tma_store, tma_store_commit, tma_store_wait_read
 from cutlass_numba.arch.warp import elect_one, lane_index, shuffle, shuffle_xor, syncwarp, warp_index
 from cutlass_numba.arch.wgmma import MatrixDescriptor, WgmmaAtom, pin_registers, wgmma_commit, wgmma_fence, wgmma_wait
@@ -27,6 +28,7 @@ __all__ = [
     "MatrixDescriptor",
     "MmaAtom",
     "ScalarAtom",
+    "Semaphore",
     "WgmmaAtom",
     "WmmaAtom",
     "cluster_sync",

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from cutlass_numba.compiler.numba_module import teach_numba
 from cutlass_numba.compiler.state import RunTime, numba_type_of, state
 from cutlass_numba.dtypes import as_dtype
 from cutlass_numba.errors import CompileError
@@ -32,6 +33,8 @@ def device_function(function: Function) -> Function:
             f"device_function needs a Python function, got {function!r}; put it below @property and @staticmethod"
         )
     function.is_device_function = True  # type: ignore[attr-defined]
+    if not (function.__module__ or "").startswith("cutlass_numba."):
+        teach_numba()
     return function
 
 

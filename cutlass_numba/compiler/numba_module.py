@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import sys
+import warnings
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,16 @@ def numba_cuda() -> Any:
     """The module `numba.cuda`."""
     if not hasattr(np, "row_stack"):  # numba-cuda 0.30 reads it on import and when it first compiles
         vars(np)["row_stack"] = lambda *args, **kwargs: np.vstack(*args, **kwargs)
+    with warnings.catch_warnings():  # NumPy deprecates something that Numba does on import
+        warnings.simplefilter("ignore", DeprecationWarning)
+        importlib.import_module("numba.cuda.np.npdatetime_helpers")
     return importlib.import_module("numba.cuda")
+
+
+def teach_numba() -> None:
+    """Lets `numba.cuda.jit` kernels use device functions and components, if Numba CUDA has been imported."""
+    if "numba.cuda" in sys.modules:
+        importlib.import_module("cutlass_numba.compiler.specialiser.embedding")
 
 
 class LazyCuda:

@@ -34,6 +34,6 @@ class RunTime:
 
 def numba_type_of(value: Any) -> Any:
     """The type under which a `numba.cuda.jit` kernel sees one of our compile-time objects."""
-    from cutlass_numba.compiler.specialiser.embedding import ConstantType
+    from cutlass_numba.compiler.specialiser.embedding import TreeType
 
-    return ConstantType(value)
+    return TreeType(value)

@@ -2,25 +2,32 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
 
 from cutlass_numba.compiler.component import Component, MutableField
 from cutlass_numba.compiler.state import RunTime
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-@functools.cache
+
+def per_class(function: Function) -> Function:
+    """`functools.cache`, typed so that it takes classes."""
+    return cast(Function, functools.cache(function))
+
+
+@per_class
 def field_names(cls: type) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(cls)) if dataclasses.is_dataclass(cls) else ()
 
 
-@functools.cache
+@per_class
 def class_attributes(cls: type) -> dict[str, Any]:
     """What `cls` and its bases define, with descriptors left as they are."""
     return {name: item for base in reversed(cls.__mro__) for name, item in vars(base).items()}
 
 
-@functools.cache
+@per_class
 def mutable_fields(cls: type) -> dict[str, MutableField]:
     return {name: item for name, item in class_attributes(cls).items() if isinstance(item, MutableField)}
 

@@ -106,10 +106,12 @@ class Dispatcher:
         schedule = Schedule(problem, hierarchy, self.backend)
         return Job(schedule, results, tuple(step.launch for step in schedule.steps), integer_range(problem), work)
 
-    def run(self, request: Request, statement: Statement, traces: Traces | None, stream: Any) -> Any:
+    def run(
+        self, request: Request, statement: Statement, traces: Traces | None, stream: Any, is_recorded: bool = False
+    ) -> Any:
         arrays = request.arrays if traces is None else request.arrays + [x.storage or x for x in traces.captured]
         for array in arrays:
-            if array.needs_gradient:
+            if array.needs_gradient and not is_recorded:
                 return array.framework.with_gradient(self, request, statement, traces, stream)
         schedule, results, launches, integers, emulator_work = self.job(request, statement, traces)
         if integers is not None:
@@ -159,7 +161,7 @@ def slot_values(
 
 
 def returned(call: Any, request: Request, traces: Traces | None, results: tuple[Result, ...], made: list) -> Any:
-    arrays = []
+    arrays: list[Any] = []
     for i, (array, (shape, dtype, storage)) in enumerate(zip(made, results, strict=True)):
         if array is None:
             arrays.append(request.outs[i].source)

@@ -162,7 +162,7 @@ def _stacked(a: Any, b: Any, offsets: Any, given: dict[str, Any]) -> Any:
 
 
 class _ListedSchedule(Schedule):
-    """Leaves its multiply for a shared launch, before the steps from `resumes` on. `is_general` assumes no alignment."""
+    """Leaves its multiply for a shared launch, before step `resumes`. `is_general` assumes no alignment."""
 
     def __init__(self, problem: Problem, hierarchy: Any, backend: Any, is_general: bool) -> None:
         self.is_general, self.resumes = is_general, 0

@@ -98,7 +98,7 @@ def operand_argument(view: View, shape: Shape, run: int, conjugates: bool) -> Gl
 
 def tma_argument(view: View, shape: Shape, box: tuple[int, int], tile: SwizzledTile) -> TmaTensor:
     """For TMA, which moves a `box` at a time to or from `tile`. The last axis is the contiguous one."""
-    extents, strides, steps = [shape[-1], shape[-2]], [_pitch_bytes(view, shape)], []
+    extents, strides, steps = [shape[-1], shape[-2]], [_pitch_bytes(view, shape)], list[int]()
     if len(shape) > 2:
         extent, unit, steps = _batch_axis(view, shape)
         extents, strides = [*extents, extent], [*strides, unit]
@@ -111,7 +111,7 @@ def tma_argument(view: View, shape: Shape, box: tuple[int, int], tile: SwizzledT
 def tensor_argument(view: View, shape: Shape, width: int, *, is_source: bool = False) -> GlobalTensor:
     """For a kernel that takes runs of `width`. A source's rows and columns may be known to broadcast."""
     general = strided_argument(view)
-    strides, groups = list(general.strides), list(general.groups or [None] * len(shape))
+    strides, groups = list(general.strides), list[Any](general.groups or [None] * len(shape))
     last = view.groups[-1] if view.groups else None
     if shape[-1] % width == 0 and view.is_aligned(shape, width):
         if last:

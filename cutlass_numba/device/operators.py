@@ -18,7 +18,7 @@ class Gemm:
     """`Gemm(config=None, **options)(a, b, c=None, *, alpha, beta, out, stream)`. `options` are `cn.gemm`'s keywords."""
 
     def __init__(self, config: GemmConfig | None = None, **options: Any) -> None:
-        self.options = {"config": check_config(config), **options}
+        self.options: dict[str, Any] = {"config": check_config(config), **options}
         self._plans: dict[tuple, Plan] = {}
 
     def check(self, a: Array, b: Array) -> None:

@@ -16,13 +16,13 @@ SLOT_A, SLOT_B, SLOT_C, SLOT_ALPHA, SLOT_BETA, SLOT_WORKSPACE, FIRST_OUTPUT_SLOT
 
 
 class Reduction(NamedTuple):
-    """`kept` numbers the `count` results, and `position` the elements that make up one. Only their strides matter."""
+    """`kept` numbers the `results`, and `position` the elements that make up one. Only their strides matter."""
 
     name: str
     dtype: DType
     kept: View
     position: View
-    count: int
+    results: int
 
 
 class ReducedOutput(NamedTuple):

@@ -28,14 +28,14 @@ def reserve(
     is_reduced, shape = [stride != 0 for stride in reduction.position.strides], problem.output_shape
     blocks = (*problem.batch, ceil_div(problem.m, block[0]), ceil_div(problem.n, block[1]))
     counts = [n if reduces else 1 for n, reduces in zip(blocks, is_reduced, strict=True)]
-    if max(prod(counts), reduction.count) > MAX_EXTENT:
+    if max(prod(counts), reduction.results) > MAX_EXTENT:
         raise ShapeError(f"a reduction over a result of {shape} is too large for one launch; split the work")
     is_long = prod(n for n, reduces in zip(shape, is_reduced, strict=True) if reduces) > MAX_EXTENT
     reducer = Reducer(reduction.name, reduction.dtype, dtypes.int64 if is_long else dtypes.int32)
     steps = zip(contiguous_strides(counts), reduction.kept.strides, is_reduced, strict=True)
-    strides = tuple(part * reduction.count if reduces else kept for part, kept, reduces in steps)
+    strides = tuple(part * reduction.results if reduces else kept for part, kept, reduces in steps)
     views = [
-        View(SLOT_WORKSPACE, dtype, strides, 0, launches.reserve(prod(counts) * reduction.count * dtype.itemsize))
+        View(SLOT_WORKSPACE, dtype, strides, 0, launches.reserve(prod(counts) * reduction.results * dtype.itemsize))
         for dtype in reducer.state_dtypes
     ]
     positions = [Parameter(reducer.position_dtype, stride) for stride in reduction.position.strides]

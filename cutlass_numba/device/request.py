@@ -45,7 +45,8 @@ class Request:
         self.a = a = as_array(a, "a")
         self.b = b = as_array(b, "b")
         self.arrays = arrays = [a.storage or a, b.storage or b]
-        self.c, self.outs, self.has_tuple_out = None, (), False
+        self.outs: tuple[Any, ...] = ()
+        self.c, self.has_tuple_out = None, False
         self.alpha = alpha = alpha if type(alpha) in _PYTHON_NUMBERS else _scalar(alpha, "alpha", a)
         if type(alpha) is Array:
             arrays.append(alpha)

@@ -91,7 +91,9 @@ class Statement:
         # A prologue's result has its operand's float type; for integer weights, the other operand's.
         pairs = (a, b, settings.has_prologue_a), (b, a, settings.has_prologue_b)
         self.operand_types = tuple((y if fused and not kind_rank(x.dtype) else x).dtype for x, y, fused in pairs)
-        self.arithmetic = Arithmetic.of(*self.operand_types, settings.accumulator, settings.math)
+        self.arithmetic = Arithmetic.of(
+            self.operand_types[0], self.operand_types[1], settings.accumulator, settings.math
+        )
         others = {"alpha": request.alpha} | ({} if c is None else {"beta": request.beta, "c": c})
         self.x_dtype = self.arithmetic.combined(
             {name: x.dtype if isinstance(x, Array) else _NUMBER_TYPES[type(x)] for name, x in others.items()}

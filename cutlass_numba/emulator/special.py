@@ -31,7 +31,7 @@ def _own_bit(wave: "Wave") -> Any:
     return 1 << wave.geometry.lanes % WARP
 
 
-SPECIAL_REGISTERS: dict[str, Callable[["Wave"], Any]] = {
+SPECIAL_REGISTERS: dict[str, Callable[[Any], Any]] = {
     **{f"{name}.{axis}": partial(_component, name, i) for name in _VECTORS for i, axis in enumerate("xyz")},
     **dict.fromkeys(CLOCKS, lambda w: w.budget.steps),
     **dict.fromkeys(("%clock_hi", "%globaltimer_hi", "%gridid", *(f"%envreg{i}" for i in range(32))), lambda w: 0),

@@ -70,7 +70,7 @@ class Wave:
         if isinstance(constant, Address):
             return self.evaluate(constant.base) + (constant.offset + 2**31) % 2**32 - 2**31
         if isinstance(constant, Variable):
-            starts = {"shared": self.shared.start_of, "local": 0, **self.memory.segments}
+            starts: dict[str, Any] = {"shared": self.shared.start_of, "local": 0, **self.memory.segments}
             return starts[constant.space] + constant.offset
         return constant or 0
 

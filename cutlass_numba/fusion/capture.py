@@ -11,6 +11,7 @@ import numpy as np
 
 from cutlass_numba.compiler import Component, InlinePtx
 from cutlass_numba.runtime import is_array
+from cutlass_numba.runtime.array import loaded_class
 
 _LIBRARIES = frozenset(sys.stdlib_module_names) | {"cutlass_numba", "numpy", "ml_dtypes", "scipy"}
 _LIBRARIES |= {"torch", "cupy", "cupyx", "jax", "jaxlib", "numba"}
@@ -87,7 +88,8 @@ class Holder:
         return hash(self._target)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__getattr__("__call__")(*args, **kwargs)
+        is_module = isinstance(self, loaded_class("torch.nn", "Module"))  # whose call is the framework's own code
+        return self.__getattr__("forward" if is_module else "__call__")(*args, **kwargs)
 
 
 class Rebinder:
@@ -115,7 +117,7 @@ class Rebinder:
 
     def _replacement(self, x: Any) -> Any:
         cls = type(x)
-        if cls is Holder or cls is ModuleType:
+        if cls is Holder or cls is ModuleType or isinstance(x, loaded_class("torch.nn", "Module")):
             return Holder(x, self)
         if isinstance(x, type | np.generic) or hasattr(cls, "stands_for_array"):
             return x
@@ -126,7 +128,7 @@ class Rebinder:
         if cls is FunctionType:
             return x if _is_library(x.__module__) else self._function(x)
         if cls is MethodType:
-            return x if _is_library(x.__func__.__module__) else MethodType(self(x.__func__), self(x.__self__))
+            return MethodType(self(x.__func__), self(x.__self__))
         if cls is functools.partial:
             return functools.partial(self(x.func), *self(x.args), **self(x.keywords))
         if isinstance(x, tuple | list) or cls is dict:

@@ -27,7 +27,7 @@ def where(condition: Any, *choices: Any) -> Traced:
     return apply("where", condition, *choices)
 
 
-def rounded(x: Traced, decimals: int = 0) -> Any:
+def rounded(x: Any, decimals: int = 0) -> Any:
     if not is_float(x.dtype) and decimals >= 0:
         return x
     scale = 10.0 ** abs(decimals)
@@ -86,7 +86,7 @@ def _choosing(name: str, x: Any, axis: Any = None, *, keepdims: bool = False) ->
     return reduce(name, x, axis, keepdims)
 
 
-def norm(x: Traced, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     if ord is not None or not x.node.depends:
         raise NotAView("np.linalg.norm can be fused only without ord")
     return np.sqrt(reduce("sum", x.real * x.real + x.imag * x.imag if is_complex(x.dtype) else x * x, axis, keepdims))

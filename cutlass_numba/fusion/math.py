@@ -22,24 +22,20 @@ __all__ = ["convert", "erf", "gelu", "logsumexp", "relu", "sigmoid", "silu"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _everywhere(when_traced: Any, in_kernel: Any, torch_name: str = "") -> Callable[[Function], Function]:
+def _everywhere(when_traced: Any, in_kernel: Any, on_tensor: Any = None) -> Callable[[Function], Function]:
     """Gives a function of NumPy arrays its other forms."""
 
     def decorate(on_host: Any) -> Any:
         @functools.wraps(on_host)
         def function(x: Any, *args: Any, **kwargs: Any) -> Any:
+            if on_tensor is not None and hasattr(type(x), "requires_grad"):
+                return on_tensor(x, *args, **kwargs)
             if type(x) is traced.Traced:
                 return traced.dispatch(on_host.__name__, when_traced, function, (x, *args), kwargs)
             if hasattr(type(x), "apply_function"):
                 return x.apply_function(function, *args, **kwargs)
             if not is_constant(x):
                 return state.emitter.call(in_kernel, (x, *args), kwargs)
-            if torch_name and type(x).__module__.startswith("torch"):
-                import torch
-
-                return (getattr(torch.nn.functional, torch_name, None) or getattr(torch, torch_name))(
-                    x, *args, **kwargs
-                )
             with np.errstate(all="ignore"):
                 return on_host(x if isinstance(x, np.ndarray | np.generic) else to_numpy(x)[()], *args, **kwargs)
 
@@ -62,25 +58,25 @@ def _logistic(x: Any) -> Any:
     return 1 / (1 + np.exp(-x))
 
 
-@_everywhere(functools.partial(traced.apply, "relu"), activation.relu, "relu")
+@_everywhere(functools.partial(traced.apply, "relu"), activation.relu, lambda x: x.relu())
 def relu(x: Any) -> Any:
     """`max(x, 0)`. NaN stays NaN."""
     return np.where(x < 0, np.zeros((), x.dtype), x)[()]
 
 
-@_everywhere(functools.partial(traced.apply, "sigmoid"), activation.sigmoid, "sigmoid")
+@_everywhere(functools.partial(traced.apply, "sigmoid"), activation.sigmoid, lambda x: x.sigmoid())
 def sigmoid(x: Any) -> Any:
     """`1 / (1 + exp(-x))`."""
     return _in_double(_logistic, x)
 
 
-@_everywhere(functools.partial(traced.apply, "silu"), activation.silu, "silu")
+@_everywhere(functools.partial(traced.apply, "silu"), activation.silu, lambda x: x * x.sigmoid())
 def silu(x: Any) -> Any:
     """`x * sigmoid(x)`."""
     return _in_double(lambda x: x * _logistic(x), x)
 
 
-@_everywhere(functools.partial(traced.apply, "erf"), activation.erf, "erf")
+@_everywhere(functools.partial(traced.apply, "erf"), activation.erf, lambda x: x.erf())
 def erf(x: Any) -> Any:
     """The error function."""
     return _in_double(functools.partial(_each, math.erf), x)
@@ -101,7 +97,17 @@ def _gelu_traced(x: Any, approximate: str = "none") -> Any:
     return traced_gelu(x, "tanh" if _is_tanh(approximate) else "none")
 
 
-@_everywhere(_gelu_traced, _gelu_in_kernel)
+def _gelu_of_tensor(x: Any, approximate: str = "none") -> Any:
+    import torch
+
+    return torch.nn.functional.gelu(x, approximate="tanh" if _is_tanh(approximate) else "none")
+
+
+def _logsumexp_of_tensor(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    return x.logsumexp(tuple(range(x.ndim)) if axis is None else axis, keepdims)
+
+
+@_everywhere(_gelu_traced, _gelu_in_kernel, _gelu_of_tensor)
 def gelu(x: Any, approximate: str = "none") -> Any:
     """`x` times the normal distribution function of `x`, or with `approximate="tanh"` the usual estimate of that."""
     if _is_tanh(approximate):
@@ -115,7 +121,9 @@ def convert(x: Any, dtype: Any) -> Any:
     return conversion.convert(x, dtype)
 
 
-@_everywhere(lambda x, axis=None, keepdims=False: traced.reduce("logsumexp", x, axis, keepdims), None)
+@_everywhere(
+    lambda x, axis=None, keepdims=False: traced.reduce("logsumexp", x, axis, keepdims), None, _logsumexp_of_tensor
+)
 def logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
     """`log(sum(exp(x)))`, with no overflow."""
 

@@ -92,6 +92,7 @@ TORCH_FUNCTIONS.update(
     lerp=lambda start, end, weight: start + weight * (end - start),
     addcmul=lambda x, a, b, value=1: x + value * apply("multiply", a, b),
     nan_to_num=lambda x, nan=0.0, posinf=None, neginf=None: library.nan_to_num(x, True, nan, posinf, neginf),
+    prelu=lambda x, weight: library.where(x > 0, x, x * weight),
     gelu=gelu,
     glu=_glu,
     elu=_elu,

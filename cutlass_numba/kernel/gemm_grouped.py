@@ -54,7 +54,7 @@ class GroupedScheduler(Component):
 
     @device_function
     def find(self, tile: Any) -> tuple[Any, Any, Any, Any]:
-        """The group that has `tile`, its first and end rows, and its first tile; or past them all, how many there are."""
+        """The group that has `tile`, its first and end rows, and its first tile: past them all, their count."""
         wait_for_previous_kernel()
         found, start, first, height = (0, 0, 0, 0), 0, 0, self.grid.shape[0]
         for group in range(self.groups + 1):

@@ -58,8 +58,8 @@ class GroupedSwizzle(Component):
     def of(rows: int, columns: int, height: int, make: Any = FastDivmod.parameter, number: Any = _number) -> Any:
         """For a grid of `rows` by `columns` tiles, as a kernel's argument."""
         height = min(height, rows)
-        divisors = map(make, (height * columns, height, rows % height or height))
-        return GroupedSwizzle(*divisors, number(rows // height), number(columns - 1))
+        group, whole, last = map(make, (height * columns, height, rows % height or height))
+        return GroupedSwizzle(group, whole, last, number(rows // height), number(columns - 1))
 
     @device_function
     def __call__(self, index: Any) -> tuple[Any, Any]:
@@ -144,9 +144,9 @@ class TileScheduler(Component):
     @staticmethod
     def of(grid: TileGrid, tiles: int, k_tiles: int, splits: int, workers: int | None) -> "TileScheduler":
         slice_k_tiles = _number(ceil_div(k_tiles, splits * grid.cluster[2]))
-        split = (FastDivmod.parameter(tiles), _number(splits)) if splits > 1 else (None, 1)
+        divisor, count = (FastDivmod.parameter(tiles), _number(splits)) if splits > 1 else (None, 1)
         resident = None if workers is None else FastDivmod.parameter(workers)
-        return TileScheduler(grid, _number(tiles * splits), slice_k_tiles, *split, resident)
+        return TileScheduler(grid, _number(tiles * splits), slice_k_tiles, divisor, count, resident)
 
     @device_function
     def turn_count(self) -> Any:
@@ -192,8 +192,8 @@ class StreamKScheduler(Component):
     @staticmethod
     def of(grid: TileGrid, tiles: int, k_tiles: int, workers: int) -> "StreamKScheduler":
         streamed, share, workers = StreamKScheduler.split(tiles, k_tiles, workers)
-        numbers = map(_number, (streamed, (tiles - streamed) // workers, workers))
-        return StreamKScheduler(grid, *numbers, FastDivmod.parameter(share), FastDivmod.parameter(k_tiles))  # type: ignore[call-arg]
+        numbers = _number(streamed), _number((tiles - streamed) // workers), _number(workers)
+        return StreamKScheduler(grid, *numbers, FastDivmod.parameter(share), FastDivmod.parameter(k_tiles))
 
     @device_function
     def own_share(self) -> tuple[Any, Any, Any, Any]:

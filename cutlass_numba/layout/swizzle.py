@@ -5,7 +5,10 @@ for a thread's own origin, and `step` moves it by a compile-time distance for at
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from cutlass_numba.compiler import Component, device_function
 from cutlass_numba.errors import ConfigError
@@ -135,4 +138,34 @@ class PaddedTile(Component):
         return offset_bytes + self.offset_bytes(contiguous, strided)
 
 
-SharedTile = SwizzledTile | PaddedTile
+@dataclass(frozen=True)
+class LayoutTile(Component):
+    """A tile in one of CUTLASS's pitch-linear multiplicand layouts. What stands for an offset is the coordinate."""
+
+    shape: tuple[int, int]
+    layout: Any
+
+    @property
+    def element_bits(self) -> int:
+        return self.layout.element_bits
+
+    @property
+    def run_bytes(self) -> int:
+        """The longest access that the layout keeps together."""
+        return self.layout.access_bits // 8
+
+    @cached_property
+    def size_bytes(self) -> int:
+        return int(self.layout.capacity(self.shape)) * self.element_bits // 8
+
+    @device_function
+    def offset_bytes(self, contiguous: Any, strided: Any) -> Any:
+        return contiguous, strided
+
+    @device_function
+    def step(self, origin: Any, contiguous: int, strided: int) -> Any:
+        """The offset of the element that far from `origin`."""
+        return np.int32(self.layout((origin[0] + contiguous, origin[1] + strided))) * self.element_bits // 8
+
+
+SharedTile = SwizzledTile | PaddedTile | LayoutTile

@@ -19,10 +19,12 @@ __all__ = [
     "cos",
     "cosh",
     "exp",
+    "from_real",
     "imag",
     "log",
     "log10",
     "norm",
+    "norm_accumulate",
     "polar",
     "proj",
     "real",
@@ -76,6 +78,16 @@ def arg(z: Any) -> Any:
 def norm(z: Any) -> Any:
     """The square of the magnitude."""
     return z.real * z.real + z.imag * z.imag
+
+
+@device_function
+def norm_accumulate(z: Any, total: Any) -> Any:
+    return total + norm(z)
+
+
+@device_function
+def from_real(x: Any) -> Any:
+    return _made(x * 1.0, dtype_of(x * 1.0).type(0))
 
 
 @device_function

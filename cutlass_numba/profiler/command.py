@@ -20,9 +20,8 @@ def _enumerate(flags: Any) -> int:
         shapes = (
             f"{name} {'x'.join(map(str, getattr(x.config, name)))}" for name in ("threadblock", "warp", "instruction")
         )
-        print(
-            f"{x.name:<44} {type_name(x.dtype)} into {type_name(x.accumulator)}, {', '.join(shapes)}, from sm_{x.min_cc}"
-        )
+        types = f"{type_name(x.dtype)} into {type_name(x.accumulator)}"
+        print(f"{x.name:<44} {types}, {', '.join(shapes)}, from sm_{x.min_cc}")
     if not found:
         raise ConfigError("no kernel of the manifest fits these flags")
     return 0

@@ -33,10 +33,11 @@ def _listed(convert: Callable[[str], Any], name: str) -> Callable[[str], list[An
 
 
 def _span(text: str) -> range:
-    first, last, step = (*map(int, text.split(":")), *{0: (text, 1), 1: (1,)}.get(text.count(":"), ()))
-    if min(int(first), int(step)) < 1 or int(last) < int(first):
+    numbers = list(map(int, text.split(":")))
+    first, last, step = numbers + [numbers[0], 1][len(numbers) - 1 :]
+    if min(first, step) < 1 or last < first:
         raise ValueError(text)
-    return range(int(first), int(last) + 1, int(step))
+    return range(first, last + 1, step)
 
 
 def _integers(text: str) -> list[int]:
@@ -247,11 +248,9 @@ def cases(flags: Any) -> list[Case]:
         for (a, b, own, config), math, accumulator, tuning in itertools.product(
             _kernels(flags), flags.math, flags.accum, tunings
         ):
-            given = dict(zip(("split_k", "split_k_mode", "stages"), tuning, strict=False))
-            given["cluster"] = tuple(count or 1 for count in tuning[3]) if any(tuning[3]) else None
-            config = replace(config, **{name: value for name, value in given.items() if value is not None})
+            fields = dict(zip(("split_k", "split_k_mode", "stages"), tuning, strict=False))
+            fields["cluster"] = tuple(count or 1 for count in tuning[3]) if any(tuning[3]) else None
+            tuned = replace(config, **{name: value for name, value in fields.items() if value is not None})
             for c, d in _results(flags, Arithmetic.of(a.dtype, b.dtype, None, None).default_output):
-                found.append(
-                    Case(m, n, k, a, b, c, d, batch, alpha, beta, accumulator, math or own, flags.arch, config)
-                )
+                found.append(Case(m, n, k, a, b, c, d, batch, alpha, beta, accumulator, math or own, flags.arch, tuned))
     return found

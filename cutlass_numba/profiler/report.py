@@ -94,19 +94,9 @@ class CsvReport:
 def line(outcome: Outcome) -> str:
     case, config = outcome.case, outcome.config
     words = [f"{case!s:<46}", f"{kernel_name(outcome):<40}", outcome.disposition]
-    if config is not None and (config.cluster != (1, 1, 1) or config.split_k != 1 or config.swap_operands):
-        extras = [
-            "x".join(map(str, config.cluster or ())),
-            f"split {config.split_k}" * (config.split_k != 1),
-            "swapped" * bool(config.swap_operands),
-        ]
-        outcome_note = [f"[cluster {', '.join(filter(None, extras))}]"]
-    else:
-        outcome_note = []
     for provider, seconds in outcome.seconds.items():
-        words.append(
-            f"{'cuBLAS' if provider == 'cublas' else ''} {1e6 * seconds:9.1f} us {case.flops / seconds / 1e12:7.1f} TFLOP/s"
-        )
+        name, rate = "cuBLAS" * (provider == "cublas"), case.flops / seconds / 1e12
+        words.append(f"{name} {1e6 * seconds:9.1f} us {rate:7.1f} TFLOP/s")
     if outcome.ratio:
         words.append(f"{outcome.ratio:.2f}x")
     if (counts := outcome.counts) is not None and counts.launches:
@@ -114,7 +104,10 @@ def line(outcome: Outcome) -> str:
             f"{counts.instructions.total():,} warp instructions, {counts.bank_conflicts:,} bank conflicts, "
             f"{counts.global_sectors:,} global sectors"
         )
-    return "  ".join(words + outcome_note) + f"\n    {outcome.note}" * bool(outcome.note)
+    if config is not None:
+        words += ["cluster {}x{}x{}".format(*config.cluster or ())] * (config.cluster != (1, 1, 1))
+        words += [f"split {config.split_k}"] * (config.split_k != 1) + ["swapped"] * bool(config.swap_operands)
+    return "  ".join(words) + f"\n    {outcome.note}" * bool(outcome.note)
 
 
 def ratios_by_group(outcomes: list[Outcome]) -> dict[str, list[float]]:

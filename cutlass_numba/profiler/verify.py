@@ -37,12 +37,13 @@ def _part(x: Any, *indices: Any) -> Any:
 
 
 def _against_numpy(case: Case, arrays: dict[str, Any], epsilon: float | None, floor: float) -> None:
-    batch = rows = columns = everything = slice(None)
+    everything: Any = slice(None)
+    batch = rows = columns = everything
     if case.batch * case.m * case.n * case.k > WHOLE_MULTIPLY_ADDS:
         rng, count = np.random.default_rng(0), max(2, min(48, SAMPLED_ELEMENTS // case.k))
         batch, rows, columns = (
             _spread(n, most, rng) for n, most in ((case.batch, 2), (case.m, count), (case.n, count))
-        )  # type: ignore[assignment]
+        )
     places = {"a": (rows, everything), "b": (everything, columns)}
     parts = {
         name: _part(x, batch, *places.get(name, (rows, columns))).astype(case.tensors[name].dtype)

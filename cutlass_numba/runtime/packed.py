@@ -16,7 +16,7 @@ from cutlass_numba.runtime.adapters import as_array, register
 from cutlass_numba.runtime.array import Array, Framework
 from cutlass_numba.runtime.host import from_numpy, to_numpy
 
-_INTERLEAVED = {cls.__name__: cls for cls in (RowMajorInterleaved, ColumnMajorInterleaved)}
+_INTERLEAVED: dict[str, Any] = {cls.__name__: cls for cls in (RowMajorInterleaved, ColumnMajorInterleaved)}
 
 
 def _axis(axis: Any, ndim: int) -> int:
@@ -58,7 +58,7 @@ class Packed:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        outer = (self.across, self.across) if self.layout else tuple(np.shape(self.data))
+        outer = (self.across, self.across) if self.layout else as_array(self.data).shape
         return *outer[: self.axis], self.length, *outer[self.axis + 1 :]
 
     @property
@@ -123,7 +123,7 @@ def _layout(layout: Any, shape: tuple[int, ...]) -> Any:
         raise ShapeError(f"an interleaved layout is for a matrix, not for an array of shape {shape}")
     if isinstance(layout, str) and (named := re.fullmatch(rf"({'|'.join(_INTERLEAVED)})<(\d+)>", layout)):
         return _INTERLEAVED[named[1]].packed(shape, int(named[2]))
-    if not isinstance(layout, tuple(_INTERLEAVED.values())):
+    if type(layout) not in _INTERLEAVED.values():
         raise ConfigError(f"layout={layout!r} must be an instance of cn.layout's {' or '.join(_INTERLEAVED)}")
     if layout.stride[0] < type(layout).packed(shape, layout.interleave).stride[0]:
         raise ShapeError(f"{layout} is too small for a matrix of shape {shape}; make it with .packed({shape}, ...)")

@@ -158,7 +158,7 @@ class JitKernel:
                 f"{self._name}[{configuration!r}] is not a launch; write [grid, block] or "
                 "[grid, block, stream, shared_bytes]"
             )
-        grid, block, stream, shared_bytes = *configuration, *(None, 0)[len(configuration) - 2 :]
+        grid, block, stream, shared_bytes = configuration + (None, 0)[len(configuration) - 2 :]
         grid, block = (tuple(dims) if isinstance(dims, list) else dims for dims in (grid, block))
         # As in Numba, 0 is how one skips the stream to give the shared memory.
         stream = None if isinstance(stream, int) and stream == 0 else stream

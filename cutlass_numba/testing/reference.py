@@ -47,7 +47,7 @@ def _computing(result_bits: int) -> Iterator[None]:
         allows_coarse.reset(token)
 
 
-def _operand(x: np.ndarray, other: DType, prologue: Any, args: Any, conjugate: bool) -> tuple[Bounded, DType]:
+def _operand(x: np.ndarray, other: DType, prologue: Any, args: Any, conjugate: bool) -> tuple[Any, DType]:
     operand, dtype = Bounded.of(x), x.dtype
     if prologue is not None:
         with _computing(sizeof_bits(dtype if is_inexact(dtype) else other)):
@@ -138,7 +138,7 @@ def expected(
     return Expected(outputs, tuple(asked), is_tuple, arithmetic, shape)
 
 
-def _spread(y: Bounded, shape: tuple[int, ...]) -> Bounded:
+def _spread(y: Bounded, shape: tuple[int, ...]) -> Any:
     """An output that does not depend on the product still has its shape."""
     is_gated = y.ndim == len(shape) > 0 and 2 * y.shape[-1] == shape[-1]
     return y if is_gated else np.broadcast_to(y, shape)

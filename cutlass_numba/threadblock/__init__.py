@@ -3,6 +3,7 @@
 from cutlass_numba.threadblock.default_mma_core import DefaultMmaCore
 from cutlass_numba.threadblock.mma import MmaMultistage, MmaPipelined, MmaSingleStage
 from cutlass_numba.threadblock.mma_warp_specialized import MmaWarpSpecialized
+from cutlass_numba.threadblock.mma_warpgroup import MmaWarpgroupPipelined
 from cutlass_numba.threadblock.pipeline import PipelineState, TmaPipeline
 from cutlass_numba.threadblock.storage import SharedStorage
 
@@ -12,6 +13,7 @@ __all__ = [
     "MmaPipelined",
     "MmaSingleStage",
     "MmaWarpSpecialized",
+    "MmaWarpgroupPipelined",
     "PipelineState",
     "SharedStorage",
     "TmaPipeline",

@@ -14,7 +14,12 @@ from cutlass_numba.arch.wgmma import WGMMA_M, MatrixDescriptor, WgmmaAtom, wgmma
 from cutlass_numba.arch.wmma import wmma_atoms
 from cutlass_numba.dtypes import DType, is_complex, sizeof_bits
 from cutlass_numba.errors import ConfigError
-from cutlass_numba.layout.swizzle import PaddedTile, SwizzledTile
+from cutlass_numba.layout import (
+    VoltaTensorOpMultiplicandBCongruous,
+    VoltaTensorOpMultiplicandCongruous,
+    VoltaTensorOpMultiplicandCrosswise,
+)
+from cutlass_numba.layout.swizzle import LayoutTile, PaddedTile, SwizzledTile
 from cutlass_numba.target import Target
 from cutlass_numba.thread.mma import Mma, MmaDp4a, MmaHalf2
 from cutlass_numba.threadblock.mma import MmaBase, MmaMultistage, MmaPipelined, MmaSingleStage, warp_counts
@@ -24,9 +29,9 @@ from cutlass_numba.transform.loader import AsyncLoader, RegisterLoader, TileLoad
 from cutlass_numba.transform.tma_loader import TmaLoader
 from cutlass_numba.warp.mma_complex import ComplexIterator, MmaComplexTensorOp
 from cutlass_numba.warp.mma_simt import MmaSimt, thread_shape
-from cutlass_numba.warp.mma_tensor_op import MmaTensorOp
+from cutlass_numba.warp.mma_tensor_op import MmaTensorOp, MmaVoltaTensorOp
 from cutlass_numba.warp.mma_wmma import MmaTensorOpWmma, WmmaIterator
-from cutlass_numba.warp.multiplicand import AtomIterator, GatherIterator, LdmatrixIterator
+from cutlass_numba.warp.multiplicand import AtomIterator, GatherIterator, LdmatrixIterator, VoltaIterator
 from cutlass_numba.warp.warpgroup_mma import WarpgroupMma
 
 Shape = tuple[int, int, int]
@@ -96,7 +101,9 @@ class DefaultMmaCore:
                     lines *= 2
             return TransposingLoader(*common, becomes, lines)
         is_async = self.stages > 2 and self.target.has_cp_async and stored is None and self.op_class != "wgmma"
-        return AsyncLoader(*common) if is_async else RegisterLoader(*common, becomes)
+        return (
+            AsyncLoader(*common) if is_async and not isinstance(tile, LayoutTile) else RegisterLoader(*common, becomes)
+        )
 
     def _loop(self, loaders: list[TileLoader], warp: Any) -> MmaBase:
         loop = {1: MmaSingleStage, 2: MmaPipelined}.get(self.stages, MmaMultistage)
@@ -158,11 +165,20 @@ class DefaultMmaCore:
                 return atom
         raise self._no_atom("mma.sync", atoms)
 
+    def _volta_multiplicand(self, axis: int, atom: MmaAtom) -> tuple[TileLoader, AtomIterator]:
+        (mn, k), k_major = self._shape(axis), self.k_major[axis]
+        congruous = VoltaTensorOpMultiplicandBCongruous if axis else VoltaTensorOpMultiplicandCongruous
+        layout = VoltaTensorOpMultiplicandCrosswise.packed((k, mn), 16, k) if k_major else congruous.packed((mn, k), 16)
+        tile = LayoutTile((k, mn) if k_major else (mn, k), layout)
+        return self._loader(axis, tile, k_major), VoltaIterator(tile, k_major, self.warp[axis], atom, axis)
+
     def _multiplicand(self, axis: int, atom: MmaAtom) -> tuple[TileLoader, AtomIterator]:
+        if isinstance(atom, VoltaMmaAtom):
+            return self._volta_multiplicand(axis, atom)
         (mn, k), bits = self._shape(axis), sizeof_bits(self.types[axis])
         k_major = self.k_major[axis] or bits <= 8  # ldmatrix transposes only 16-bit elements
-        by_matrices = not isinstance(atom, VoltaMmaAtom) and (bits <= 16 or (bits == 32 and k_major))
-        tile = SwizzledTile((k, mn) if k_major else (mn, k), bits, 16 if by_matrices or bits < 32 else 32)
+        by_matrices = bits <= 16 or (bits == 32 and k_major)
+        tile = SwizzledTile((k, mn) if k_major else (mn, k), bits, 16 if by_matrices else 32)
         part = self.warp[2] if k_major else self.warp[axis]
         if part % tile.panel_elements and tile.panel_elements % part:
             raise ConfigError(
@@ -177,7 +193,8 @@ class DefaultMmaCore:
         if any(extent % step for extent, step in zip(self.warp, atom.shape, strict=True)):
             raise ConfigError(f"warp={self.warp} must be a multiple of the {atom.shape} that one instruction does")
         (loader_a, a), (loader_b, b) = self._multiplicand(0, atom), self._multiplicand(1, atom)
-        kind = MmaComplexTensorOp if is_complex(self.types[0]) else MmaTensorOp
+        real = MmaVoltaTensorOp if isinstance(atom, VoltaMmaAtom) else MmaTensorOp
+        kind = MmaComplexTensorOp if is_complex(self.types[0]) else real
         return self._loop([loader_a, loader_b], kind(self.warp, atom, a, b, self._promotes))
 
     def _wgmma(self) -> Any:

@@ -1,6 +1,7 @@
 """Moving tiles: thread maps, tile iterators, loaders and transposes."""
 
 from cutlass_numba.transform.loader import AsyncLoader, RegisterLoader, RegularTileIterator, TransposingLoader
+from cutlass_numba.transform.tensor import GlobalTensor
 from cutlass_numba.transform.thread_map import (
     PitchLinear2DThreadTileStripminedThreadMap,
     PitchLinearStripminedThreadMap,
@@ -23,6 +24,7 @@ from cutlass_numba.transform.transpose import Transpose
 __all__ = [
     "AsyncLoader",
     "GlobalOperand",
+    "GlobalTensor",
     "OutputTileShape",
     "OutputTileThreadMap",
     "PitchLinear2DThreadTileStripminedThreadMap",

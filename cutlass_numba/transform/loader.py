@@ -210,7 +210,7 @@ class RegisterLoader(TileLoader):
     def store(self, block: Any, stage: Pointer, step: tuple[int, int]) -> None:
         """Writes one block, given as a fragment of words for each line."""
         destination, bits = self.destination(stage, *self.thread_origin()), self.tile.element_bits
-        piece = min(self.block[0], 8 * MAX_ACCESS_BYTES // bits)
+        piece = min(self.block[0], 8 * getattr(self.tile, "run_bytes", MAX_ACCESS_BYTES) // bits)
         for first in unroll(0, self.block[0], piece):
             words = block[0][first * bits // 32 :][: words_in(piece * bits // 8)]
             shared_store(destination.access(step[0] + first, step[1]), words, piece * bits // 8)

@@ -61,3 +61,8 @@ class MmaTensorOp(Component):
             if self.promote:
                 for e in unroll(in_c):
                     total[e] += product[e]
+
+
+@dataclass(frozen=True)
+class MmaVoltaTensorOp(MmaTensorOp):
+    """Volta's `m8n8k4`: `atom` is four of them as one of 16 x 16 x 4, and `a` and `b` are `VoltaIterator`s."""

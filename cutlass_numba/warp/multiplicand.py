@@ -138,3 +138,13 @@ class GatherIterator(AtomIterator):
             return Fragment.of(np.float64, [place.cast(np.float64)[0] for place in places])
         size_bytes = self.tile.element_bits // 8
         return concatenate([shared_load(place, size_bytes) for place in places], size_bytes)
+
+
+@dataclass(frozen=True)
+class VoltaIterator(GatherIterator):
+    """Reads each atom's four elements at once, as they are neighbours in all of Volta's layouts."""
+
+    @device_function
+    def load(self, stage: Pointer, origin: Any, k: int) -> Fragment:
+        places = [self.address(stage, origin, step[0], k + step[1]) for step in self.steps[:: self.atom.a_elements]]
+        return concatenate([shared_load(place, 8) for place in places], 8)

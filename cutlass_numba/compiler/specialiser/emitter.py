@@ -22,7 +22,7 @@ from cutlass_numba.compiler.specialiser.joins import Joins
 from cutlass_numba.compiler.specialiser.lines import Lines
 from cutlass_numba.compiler.specialiser.values import I32, NUMBERS, Foreign, Range, Value, is_number, kind_of
 from cutlass_numba.compiler.state import RunTime
-from cutlass_numba.compiler.trees import class_attributes, describe, is_constant, mutable_fields
+from cutlass_numba.compiler.trees import class_attributes, describe, is_constant, mutable_fields, per_class
 from cutlass_numba.errors import CompileError
 from cutlass_numba.target import Target
 
@@ -36,7 +36,7 @@ NEW_ARRAYS = (stubs.shared.array, stubs.local.array)
 PYTHON_NUMBERS = (int, float, bool)
 
 
-@functools.cache
+@per_class
 def special(cls: type, name: str) -> Any:
     """The class's own `__name__` method, if that is a device function."""
     method = class_attributes(cls).get(f"__{name.strip('_')}__")
@@ -49,6 +49,8 @@ def _is_run_time(args: tuple[Any, ...]) -> bool:
 
 class Emitter(Joins):
     """`frames` are the calls that are being inlined, outermost first."""
+
+    warns_of_local_memory = True
 
     def __init__(self, context: Any, builder: ir.IRBuilder, target: Target) -> None:
         super().__init__(context, builder, target)
@@ -263,7 +265,7 @@ class Emitter(Joins):
             raise CompileError(f"{fragment} has no index {describe(index)}")
         if isinstance(fragment.storage, np.ndarray):
             raise CompileError(f"this {fragment} was made outside the kernel; index a copy")
-        if self.frames:
+        if self.frames and self.warns_of_local_memory:
             frame = self.frames[-1]
             message = "a run-time index puts a Fragment in local memory, which is slow; loop with unroll"
             warnings.warn_explicit(message, RuntimeWarning, frame.code.co_filename, frame.line)

@@ -197,7 +197,7 @@ class Memory(Arithmetic):
             self.do(call)
             return None
         ref = self.pure(call) if ptx.pure else self.effect(call)
-        results, places = [], iter(slots)
+        results, places = list[Value](), iter(slots)
         for i, (in_place, register) in enumerate(template.outputs):
             many = len(template.outputs) > 1
             x = Value(register, self.effect(f"extractvalue {template.result} {ref}, {i}") if many else ref)

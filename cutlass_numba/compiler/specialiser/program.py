@@ -160,7 +160,7 @@ def _statement(s: Any, code: types.CodeType, constants: dict[str, Any]) -> Step:
 
 def _comprehensions(code: types.CodeType) -> set[int]:
     """The offsets of the loops that build a list, set or dictionary, or feed a generator expression."""
-    found, open_loops = set(), []
+    found, open_loops = set(), list[dis.Instruction]()
     for inst in dis.get_instructions(code):
         open_loops = [loop for loop in open_loops if inst.offset < loop.argval]
         if inst.opname == "FOR_ITER":

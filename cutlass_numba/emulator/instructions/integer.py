@@ -50,7 +50,8 @@ def _product(op: Opcode) -> tuple[Callable[[Array, Array], Array], str]:
     if "wide" in op:
         dtype = DTYPES[wider(op.type)]
         return lambda a, b: a.astype(dtype) * b, wider(op.type)
-    return {"lo": np.multiply, "hi": high_product}[op.choice("lo hi")], op.type
+    halves: dict[str, Any] = {"lo": np.multiply, "hi": high_product}
+    return halves[op.choice("lo hi")], op.type
 
 
 @formula("mul mul24", f"{INTEGERS} lo hi wide")

@@ -58,7 +58,7 @@ def _plain(decoder: Decoder, operand: Any, size: Any) -> Units:
             raise w.fault(
                 MemoryAccessError, site, lane, f"a bulk copy moves multiples of 16 bytes, not {amount(w)[lane]}"
             )
-        steps = np.arange(0, amount(w)[lane], 16, np.int64)
+        steps = np.arange(0, amount(w)[lane], 16, dtype=np.int64)
         return start + steps, address(w)[position] + steps, np.full(len(steps), 16)
 
     return units

@@ -1,0 +1,5 @@
+"""GEMMs for PyTorch, with gradients, autocast and `torch.compile`."""
+
+from cutlass_numba.torch.layers import Linear, gemm, linear
+
+__all__ = ["Linear", "gemm", "linear"]
