@@ -13,6 +13,7 @@ from cutlass_numba.errors import Error
 from cutlass_numba.profiler.command import profile
 from cutlass_numba.profiler.flags import add_flags
 from cutlass_numba.runtime import cache_dir, driver, select_backend
+from cutlass_numba.viz import command as viz
 
 
 def _info(flags: Any) -> int:
@@ -39,8 +40,9 @@ def _parser() -> argparse.ArgumentParser:
     for name, text, run, add in (
         ("info", "print the versions, the back end and the cache folder", _info, lambda command: None),
         ("profile", "verify GEMMs, then time them beside cuBLAS", profile, add_flags),
+        ("show", "draw a layout, a thread map, an instruction or a plan", viz.show, viz.add_flags),
     ):
-        command = commands.add_parser(name, help=text, description=text.capitalize() + ".", allow_abbrev=False)
+        command = commands.add_parser(name, help=text, description=text[0].upper() + text[1:] + ".", allow_abbrev=False)
         command.set_defaults(run=run)
         add(command)
     return parser

@@ -24,6 +24,9 @@ class Gemm:
     def check(self, a: Array, b: Array) -> None:
         """Raises unless this kind of GEMM takes these operands."""
 
+    def _planned(self, a: Any, b: Any, c: Any, **kw: Any) -> Plan:
+        return plan(a, b, c, **self.options | kw)
+
     def plan(self, a: Any, b: Any, c: Any = None, **kw: Any) -> Plan:
         """The plan that serves arrays like these. The first such arrays decide what the configuration leaves open."""
         operands, out = (as_array(a, "a"), as_array(b, "b")), kw.get("out")
@@ -31,7 +34,7 @@ class Gemm:
         types = [getattr(x, "dtype", None) for x in (out if isinstance(out, tuple) else (out,))]
         key = *types, *((x.dtype, x.ndim, x.device, x.strides[-1:] == (1,)) for x in operands)
         if key not in self._plans:
-            self._plans[key] = plan(a, b, c, **self.options | {"out": out})
+            self._plans[key] = self._planned(a, b, c, out=out)
         return self._plans[key]
 
     def can_implement(self, a: Any, b: Any, c: Any = None, **kw: Any) -> bool:
@@ -44,7 +47,7 @@ class Gemm:
 
     def get_workspace_size(self, a: Any, b: Any, c: Any = None, **kw: Any) -> int:
         """The bytes of scratch memory that such a call allocates for itself."""
-        return plan(a, b, c, **self.options | kw | {"config": self.plan(a, b, c, **kw).config}).workspace_bytes
+        return self._planned(a, b, c, **kw, config=self.plan(a, b, c, **kw).config).workspace_bytes
 
     def __call__(self, a: Any, b: Any, c: Any = None, **kw: Any) -> Any:
         return self.plan(a, b, c, **kw)(a, b, c, **kw)
@@ -87,8 +90,8 @@ class GemvBatchedStrided(Gemm):
         return super().plan(_as_rows(a), b, _as_rows(c), **kw | {"out": _as_rows(kw.get("out"))})
 
     def get_workspace_size(self, a: Any, b: Any, c: Any = None, **kw: Any) -> int:
-        given = self.options | kw | {"out": _as_rows(kw.get("out")), "config": self.plan(a, b, c, **kw).config}
-        return plan(_as_rows(a), b, _as_rows(c), **given).workspace_bytes
+        config, kw["out"] = self.plan(a, b, c, **kw).config, _as_rows(kw.get("out"))
+        return self._planned(_as_rows(a), b, _as_rows(c), **kw, config=config).workspace_bytes
 
     def __call__(self, a: Any, b: Any, c: Any = None, **kw: Any) -> Any:
         rows = self.plan(a, b, c, **kw)(_as_rows(a), b, _as_rows(c), **kw | {"out": _as_rows(kw.get("out"))})

@@ -49,7 +49,11 @@ _WRAPPERS = {
     functools.partialmethod: ("func", "args", "keywords"),
     slice: ("start", "stop", "step"),
 }
-_SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType, type(collections.namedtuple("Pair", "a b").a))
+_SLOTS = (
+    types.MemberDescriptorType,
+    types.GetSetDescriptorType,
+    type(vars(collections.namedtuple("Pair", "a b"))["a"]),
+)
 #: What Python, dataclasses and abc keep in a class for their own use.
 _BOOKKEEPING = frozenset(
     "__module__ __doc__ __firstlineno__ __static_attributes__ __annotations__ __annotate_func__ "  # noqa: SIM905
@@ -304,7 +308,7 @@ class _Walk:
         elif isinstance(x, set | frozenset):
             yield from sorted(map(self.digest, x))
         elif isinstance(x, int | float | complex | str | bytes):
-            yield x.__getnewargs__()
+            yield x.__getnewargs__()  # type: ignore[union-attr]
         elif _package(kind.__module__) in ("typing", "re", "fractions", "decimal") or kind is types.UnionType:
             yield repr(x), getattr(x, "pattern", None)
             return
@@ -325,7 +329,7 @@ class _Walk:
             base is object
             or "__dict__" in vars(base)
             or "__slots__" in vars(base)
-            or (base.__basicsize__ == base.__base__.__basicsize__)
+            or (base.__basicsize__ == (base.__base__ or base).__basicsize__)
             for base in kind.__mro__
         )  # type: ignore[union-attr]
         return kind is types.SimpleNamespace or (kind is not object and all(written_in_python))

@@ -230,6 +230,10 @@ class Bounded(NDArrayOperatorsMixin):
         name = ufunc.__name__
         if method == "reduce" and name in _REDUCERS:
             return self._reduce(_REDUCERS[name], **{"axis": 0, **kwargs})
+        if name == "matmul":
+            from cutlass_numba.testing.product import product_of  # which is built on this module
+
+            return product_of(*map(Bounded.of, inputs))
         if method != "__call__" or ufunc.signature or ufunc.nout != 1:
             raise CompileError(f"np.{name}.{method} is not element-wise, so it cannot be fused; apply it to the result")
         is_exact = name in _EXACT or (name == "absolute" and not is_complex(self.dtype))

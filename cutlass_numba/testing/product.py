@@ -92,3 +92,11 @@ def _integer_product(a: Bounded, b: Bounded, arithmetic: Arithmetic) -> Bounded:
         value = np.clip(value, low, high)
         error = error + np.maximum(np.abs(value - least), np.abs(most - value))
     return Bounded(value, error, arithmetic.accumulator)
+
+
+def product_of(a: Bounded, b: Bounded, arithmetic: Arithmetic | None = None) -> Bounded:
+    """`np.matmul`, vectors included. By default it is accumulated in the operands' own type."""
+    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    result = bounded_product(left, right, arithmetic or Arithmetic.of(a.dtype, b.dtype, None, None))
+    result = result[..., 0, :] if a.ndim == 1 else result
+    return result[..., 0] if b.ndim == 1 else result

@@ -15,7 +15,7 @@ from cutlass_numba.numeric.host import convert_on_host
 from cutlass_numba.runtime import is_array
 from cutlass_numba.runtime.host import to_numpy
 from cutlass_numba.testing.bounded import Bounded, allows_coarse, is_inexact, on_each_element
-from cutlass_numba.testing.product import bounded_product
+from cutlass_numba.testing.product import product_of
 
 
 class Expected(NamedTuple):
@@ -63,13 +63,6 @@ def _scalar(x: Any) -> Any:
 
 def _kind(x: Any) -> DType:
     return dtypes.complex64 if isinstance(x, complex) else dtypes.int32 if isinstance(x, int) else dtypes.float32
-
-
-def _product(a: Bounded, b: Bounded, arithmetic: Arithmetic) -> Bounded:
-    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    result = bounded_product(left, right, arithmetic)
-    result = result[..., 0, :] if a.ndim == 1 else result
-    return result[..., 0] if b.ndim == 1 else result
 
 
 def _scaled(x: Bounded, factor: Any, dtype: DType) -> Bounded:
@@ -121,7 +114,7 @@ def expected(
         if alpha == 0:
             x = Bounded(np.zeros(shape, dtype), 0, dtype)
         else:
-            x = _scaled(_product(left, right, arithmetic), alpha, dtype)
+            x = _scaled(product_of(left, right, arithmetic), alpha, dtype)
         if c is not None and beta != 0:
             x = x + _scaled(Bounded.of(c), beta, dtype)
         results = x if epilogue is None else with_bounds(epilogue)(x, *with_bounds(tuple(epilogue_args)))

@@ -1,7 +1,7 @@
 """The thread level of the multiply: an outer product in one thread's registers."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from cutlass_numba import dtypes
 from cutlass_numba.arch import hfma2, prmt, scalar_atoms
@@ -19,7 +19,10 @@ def serpentine(rows: int, columns: int) -> tuple[tuple[int, int], ...]:
 
 @dataclass(frozen=True)
 class Mma(Component):
-    """C (m x n, row-major) += a column of A times a row of B. Override `multiply_add` for another semiring."""
+    """C (m x n, row-major) += a column of A times a row of B.
+
+    For another semiring, override `multiply_add`, and `zero`: what a sum starts from, and what pads the operands.
+    """
 
     shape: tuple[int, int]
     a: DType
@@ -27,6 +30,7 @@ class Mma(Component):
     accumulator: DType
 
     k_step = 1
+    zero: ClassVar[Any] = 0
 
     @property
     def register_dtype(self) -> DType:

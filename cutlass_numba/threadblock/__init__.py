@@ -1,5 +1,6 @@
 """The threadblock level of the multiply: main loops and their shared memory."""
 
+from cutlass_numba.threadblock.convenience import Gemv, main_loop
 from cutlass_numba.threadblock.default_mma_core import DefaultMmaCore
 from cutlass_numba.threadblock.mma import MmaMultistage, MmaPipelined, MmaSingleStage
 from cutlass_numba.threadblock.mma_warp_specialized import MmaWarpSpecialized
@@ -9,6 +10,7 @@ from cutlass_numba.threadblock.storage import SharedStorage
 
 __all__ = [
     "DefaultMmaCore",
+    "Gemv",
     "MmaMultistage",
     "MmaPipelined",
     "MmaSingleStage",
@@ -17,4 +19,5 @@ __all__ = [
     "PipelineState",
     "SharedStorage",
     "TmaPipeline",
+    "main_loop",
 ]

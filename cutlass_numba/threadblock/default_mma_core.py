@@ -63,6 +63,8 @@ class DefaultMmaCore:
     math: str | None = None
     cluster: tuple[int, int] = (1, 1)
     stored: tuple[DType | None, DType | None] = (None, None)
+    thread: type[Mma] | None = None  # in place of the usual one, on ordinary cores
+    alignment_bytes: int = MAX_ACCESS_BYTES
 
     @cached_property
     def mainloop(self) -> Any:
@@ -94,12 +96,16 @@ class DefaultMmaCore:
         common = dtype, (mn, k), self.k_major[axis], self._threads, tile
         if (mn, k)[self.k_major[axis]] * min(sizeof_bits(dtype), tile.element_bits) % 32:
             raise ConfigError(f"threadblock={self.threadblock} must span a multiple of 4 bytes of {dtype}")
+        aligned: dict[str, Any] = {"alignment_bytes": self.alignment_bytes}
+        padding = self.thread.zero if self.thread else 0
+        if (padding != 0 and dtype.itemsize < 4) or (k_major and not self.k_major[axis] and self.alignment_bytes < 4):
+            raise ConfigError(f"a zero of {padding}, or bytes that must be transposed, need accesses of whole words")
         if k_major != self.k_major[axis]:
             if k_major:  # bytes, which go through prmt
                 lines = 4
                 while lines < min(16, k & -k) and mn // 4 * k // lines >= 2 * self._threads:
                     lines *= 2
-            return TransposingLoader(*common, becomes, lines)
+            return TransposingLoader(*common, becomes, lines, padding=padding, **aligned)
         is_async = self.stages > 2 and self.target.has_cp_async and stored is None and self.op_class != "wgmma"
         return (
             AsyncLoader(*common) if is_async and not isinstance(tile, LayoutTile) else RegisterLoader(*common, becomes)
@@ -121,7 +127,7 @@ class DefaultMmaCore:
         if self.warp[2] % self.instruction[2]:
             raise ConfigError(f"warp={self.warp} must be a multiple of instruction={self.instruction}")
         in_pairs = set(types) == {dtypes.float16} and shape[1] % 2 == 0
-        return (MmaDp4a if self.instruction[2] > 1 else MmaHalf2 if in_pairs else Mma)(shape, *types)
+        return (self.thread or (MmaDp4a if self.instruction[2] > 1 else MmaHalf2 if in_pairs else Mma))(shape, *types)
 
     def _padded(self, axis: int, k_major: bool) -> PaddedTile:
         (mn, k), bits = self._shape(axis), sizeof_bits(self.types[axis])

@@ -5,9 +5,21 @@ from functools import cached_property
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from cutlass_numba.arch.async_copy import cp_async_commit, cp_async_wait
 from cutlass_numba.arch.warp import WARP_THREADS
-from cutlass_numba.compiler import Component, Fragment, Pointer, cuda, device_function, rolled, select, unroll
+from cutlass_numba.compiler import (
+    Component,
+    Fragment,
+    Pointer,
+    cuda,
+    device_function,
+    rolled,
+    select,
+    shared_memory,
+    unroll,
+)
 from cutlass_numba.errors import ConfigError
 from cutlass_numba.threadblock.storage import SharedStorage
 from cutlass_numba.transform.loader import TileLoader
@@ -19,6 +31,13 @@ def warp_counts(threadblock: tuple[int, ...], warp: tuple[int, ...]) -> tuple[in
     if any(whole % part for whole, part in zip(threadblock, warp, strict=True)):
         raise ConfigError(f"threadblock={threadblock} must be a multiple of warp={warp} along every axis")
     return threadblock[0] // warp[0], threadblock[1] // warp[1], threadblock[2] // warp[2]
+
+
+def _check_whole_k(warps: tuple[int, int, int]) -> None:
+    if warps[2] != 1:
+        raise ConfigError(
+            f"here {warps[2]} warps divide K, and only an epilogue adds their parts; give warp the block's K"
+        )
 
 
 @dataclass(frozen=True)
@@ -111,7 +130,11 @@ class MmaBase(Component):
 
     @device_function
     def zeros(self) -> Accumulator:
-        return Accumulator(self.layout, self.layout.zeros(), self.warp_origin()[:2])
+        """An accumulator that nothing has been added to."""
+        registers = self.layout.zeros()
+        if hasattr(self.warp, "thread") and self.warp.thread.zero != 0:
+            registers[:] = self.warp.thread.zero
+        return Accumulator(self.layout, registers, self.warp_origin()[:2])
 
     def accumulate(self, accumulator: Accumulator, shared: Pointer, a: Any, b: Any, k_tiles: Any) -> None:
         """As `run`, but adds to `accumulator`. With WMMA it leaves that opaque."""
@@ -131,6 +154,35 @@ class MmaBase(Component):
             self.warp.reveal(accumulator.registers, scratch)
             cuda.syncthreads()
         return accumulator
+
+    @device_function
+    def multiply(self, a: Any, b: Any, row: Any, column: Any) -> Accumulator:
+        """The block's tile of `a @ b` that starts at (row, column), for two of a kernel's arrays.
+
+        Every thread of the block must call it. It uses the first `shared_bytes` of dynamic shared memory.
+        """
+        _check_whole_k(self.warps)
+        tiles_a, tiles_b = self.loader_a.over(a, (row, 0), 1), self.loader_b.over(b, (column, 0), 0)
+        return self.run(shared_memory(), tiles_a, tiles_b, np.int32(-(-a.shape[1] // self.shape[2])))
+
+    @device_function
+    def multiply_registers(self, total: Accumulator, a: Accumulator, b: Any, first_row: Any, column: Any) -> None:
+        """Adds to `total` the product of the accumulator `a` and the tile of the array `b` at (first_row, column).
+
+        `a` never leaves its registers, and is rounded to B's type. So each warp must hold whole rows of it: the same
+        ones that it holds of `total`.
+        """
+        _check_whole_k(self.warps)
+        shared, origin, depth = shared_memory(), self.lane_origins()[1], self.shape[2]
+        tiles = self.loader_b.over(b, (column, first_row), 0)
+        for first in unroll(0, a.layout.shape[1], depth):
+            self.loader_b.finish(self.loader_b.start(tiles, shared), shared)
+            if self.is_async:
+                cp_async_commit()
+            self.wait_for_tiles(0)
+            for k in unroll(0, depth, self.warp.k_step):
+                self.warp.multiply(total.registers, self.warp.a_from(a, first + k), self.warp.b.load(shared, origin, k))
+            cuda.syncthreads()
 
 
 @dataclass(frozen=True)

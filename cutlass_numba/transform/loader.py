@@ -4,7 +4,7 @@ A copy has two halves, so that a main loop can multiply between them. `start` re
 writes whatever `start` left in registers.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
 from typing import Any
@@ -13,9 +13,11 @@ import numpy as np
 
 from cutlass_numba.arch.async_copy import CP_ASYNC_SIZES, cp_async
 from cutlass_numba.arch.memory import MAX_ACCESS_BYTES, global_load, global_load_partial, shared_store, words_in
-from cutlass_numba.compiler import Component, Fragment, Pointer, cuda, device_function, select, unroll
+from cutlass_numba.compiler import Component, Fragment, Pointer, cuda, device_function, pointer_to, select, unroll
 from cutlass_numba.dtypes import DType, sizeof_bits
+from cutlass_numba.errors import CompileError
 from cutlass_numba.layout.swizzle import SharedTile
+from cutlass_numba.numeric import pack
 from cutlass_numba.transform.prologue import Untransformed
 from cutlass_numba.transform.tensor import Patch
 from cutlass_numba.transform.thread_map import PitchLinearStripminedThreadMap
@@ -26,6 +28,13 @@ from cutlass_numba.transform.transpose import Transpose
 def power_of_two_in(number: int) -> int:
     """The largest power of two that divides `number`."""
     return number & -number
+
+
+def _check_array(dtype: DType, ndim: int, wanted: DType) -> None:
+    if (dtype, ndim) != (wanted, 2):
+        raise CompileError(
+            f"this main loop takes matrices of {wanted}, not {ndim} axes of {dtype}; convert or index it"
+        )
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,7 @@ class TileLoader(Component):
     k_major: bool
     threads: int
     tile: SharedTile
+    alignment_bytes: int = field(default=MAX_ACCESS_BYTES, kw_only=True)  # of the lines in global memory
 
     is_async = False
 
@@ -73,7 +83,7 @@ class TileLoader(Component):
         contiguous, strided = self.pitch_linear(*self.shape)
         share = 1 << max(1, contiguous * strided // self.threads).bit_length() - 1
         smallest = max(1, 8 * CP_ASYNC_SIZES[0] // min(self.element_bits, self.tile.element_bits))
-        return min(max(share, smallest), 8 * MAX_ACCESS_BYTES // self.element_bits, power_of_two_in(contiguous)), 1
+        return min(max(share, smallest), 8 * self.alignment_bytes // self.element_bits, power_of_two_in(contiguous)), 1
 
     @property
     def access_bytes(self) -> int:
@@ -122,6 +132,19 @@ class TileLoader(Component):
         )
 
     @device_function
+    def over(self, array: Any, origin: tuple, k_axis: int) -> PredicatedTileIterator:
+        """The iterator of a kernel's 2-D `array`, whose axis `k_axis` is K, from the tile at `origin` (M or N, K)."""
+        _check_array(array.dtype, array.ndim, self.dtype)
+        along, data = k_axis if self.k_major else 1 - k_axis, pointer_to(array)
+        is_in_the_loaders_layout = array.shape[along] <= 1 or array.strides[along] == self.dtype.itemsize
+        assert is_in_the_loaders_layout
+        pitch_bytes = select(array.shape[1 - along] > 1, array.strides[1 - along], 0)
+        has_aligned_lines = (data.address | pitch_bytes) % self.access_bytes == 0
+        assert has_aligned_lines
+        extent = np.int32(array.shape[1 - k_axis]), np.int32(array.shape[k_axis])
+        return self.iterator(GlobalOperand(data, pitch_bytes), (np.int32(origin[0]), np.int32(origin[1])), extent)
+
+    @device_function
     def destination(self, stage: Pointer, contiguous: Any, strided: Any) -> RegularTileIterator:
         return RegularTileIterator(self.tile, stage, self.tile.offset_bytes(contiguous, strided))
 
@@ -159,6 +182,7 @@ class RegisterLoader(TileLoader):
     """Copies through registers. With `becomes`, the operand's prologue turns the elements into that type on the way."""
 
     becomes: DType | None = None
+    padding: Any = field(default=0, kw_only=True)  # what lies outside the operand; anything but 0 needs whole words
 
     @cached_property
     def patch_steps(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -181,6 +205,10 @@ class RegisterLoader(TileLoader):
         if size > max(1, self.element_bits // 8) and cut != 0:  # rare: the operand ends in the middle of an access
             for i, (source, valid_bytes) in enumerate(accesses):
                 words[i * count : (i + 1) * count] = global_load_partial(source, size, valid_bytes)
+        if self.padding != 0:
+            filler = pack([self.padding], self.dtype)
+            for i in unroll(len(words)):
+                words[i] = select(4 * (i % count) < accesses[i // count][1], words[i], filler[i % len(filler)])
         pending: Any = words
         if self.becomes is not None:
             operand, left = iterator.operand, (iterator.strided_left, iterator.contiguous_left)

@@ -1,13 +1,14 @@
 """A warp's results: its registers, and the row and column of each."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from cutlass_numba import dtypes
-from cutlass_numba.arch.warp import lane_index
-from cutlass_numba.compiler import Component, Fragment, device_function
+from cutlass_numba.arch.warp import lane_index, shuffle_xor
+from cutlass_numba.compiler import Component, Fragment, device_function, unroll
 from cutlass_numba.dtypes import DType
-from cutlass_numba.numeric import unpack
+from cutlass_numba.numeric import convert, pack, unpack, widened
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,16 @@ class AccumulatorLayout(Component):
     def words(self) -> int:
         """How many 32-bit registers a thread needs."""
         return self.registers * max(1, self.register_dtype.itemsize // 4)
+
+    @cached_property
+    def rows(self) -> tuple[int, ...]:
+        """The steps to the rows of which a lane holds something."""
+        return tuple(sorted({row for row, _ in self.steps}))
+
+    @cached_property
+    def row_sharers(self) -> tuple[int, ...]:
+        """The bits of a lane's number that do not change its rows."""
+        return tuple(bit for bit in (1, 2, 4, 8, 16) if self.lanes.c_coord(bit, 0)[0] == self.lanes.c_coord(0, 0)[0])
 
     @device_function
     def zeros(self) -> Fragment:
@@ -85,3 +96,37 @@ class Accumulator(Component):
         """The (row, column) of element `i` in the threadblock's tile."""
         lane, step = self.layout.lane_origin(), self.layout.steps[i]
         return self.origin[0] + lane[0] + step[0], self.origin[1] + lane[1] + step[1]
+
+    @device_function
+    def __setitem__(self, i: int, value: Any) -> None:
+        if self.layout.is_packed:
+            pair = [value if e == i % 2 else self[i - i % 2 + e] for e in unroll(2)]
+            self.registers[i // 2] = pack(pair, self.layout.dtype)[0]
+        else:
+            self.registers[i] = value
+
+    def own_row(self, i: int) -> int:
+        """Which of this lane's rows element `i` is in, as `reduce_rows` numbers them."""
+        return self.layout.rows.index(self.layout.steps[i][0])
+
+    @device_function
+    def reduce_rows(self, combine: Any) -> Fragment:
+        """For each of this lane's rows, `combine(x, y)` over all of that row that the warp holds."""
+        totals: dict[int, Any] = {}
+        for i in unroll(len(self)):
+            row = self.own_row(i)
+            totals[row] = combine(totals[row], self[i]) if row in totals else self[i]
+        result = Fragment.of(widened(self.layout.dtype), [totals[row] for row in unroll(len(totals))])
+        for bit in self.layout.row_sharers:
+            for row in unroll(len(result)):
+                words = [shuffle_xor(word, bit) for word in pack(result[row : row + 1], result.dtype)]
+                result[row] = combine(result[row], unpack(words, result.dtype, 1)[0])
+        return result
+
+    @device_function
+    def store(self, array: Any, row: Any, column: Any) -> None:
+        """Writes the part of the block's tile, which starts at (row, column), that lies inside a kernel's array."""
+        for i in unroll(len(self)):
+            down, across = self.coord(i)
+            if (row + down < array.shape[0]) & (column + across < array.shape[1]):
+                array[row + down, column + across] = convert(self[i], array.dtype)

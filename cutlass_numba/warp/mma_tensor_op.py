@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from cutlass_numba.compiler import Component, Fragment, device_function, unroll
 from cutlass_numba.errors import ConfigError
+from cutlass_numba.numeric import pack
 from cutlass_numba.thread.mma import serpentine
-from cutlass_numba.warp.accumulator import AccumulatorLayout
+from cutlass_numba.warp.accumulator import Accumulator, AccumulatorLayout
 from cutlass_numba.warp.multiplicand import MultiplicandIterator
 
 
@@ -47,6 +48,23 @@ class MmaTensorOp(Component):
         return AccumulatorLayout(
             atom.accumulator, atom.c_dtype, self.shape[:2], (m, n), (self.shape[0], 0), atom, steps
         )
+
+    def places_in(self, source: AccumulatorLayout, k: int) -> list[int]:
+        """Which of a lane's elements of an accumulator make its fragment of A, for the step that starts at `k`."""
+        places, iterator = {step: i for i, step in enumerate(source.steps)}, cast(Any, self.a)
+        wanted = [(row, k + column) for row, column in getattr(iterator, "steps", ())]
+        same_lanes = all(iterator.coord(lane, 0) == source.lanes.c_coord(lane, 0) for lane in range(32) if wanted)
+        if not wanted or not same_lanes or source.shape[0] != self.shape[0] or not all(x in places for x in wanted):
+            raise ConfigError(
+                f"an accumulator of {source.shape} for each warp cannot be A for warp={self.shape}: both must be "
+                "mma.sync on 16-bit floats, with the same rows, and whole tiles of K"
+            )
+        return [places[step] for step in wanted]
+
+    @device_function
+    def a_from(self, accumulator: Accumulator, k: int) -> Fragment:
+        """The fragment of A for the step that starts at column `k` of an earlier product."""
+        return pack([accumulator[i] for i in self.places_in(accumulator.layout, k)], self.atom.a)
 
     @device_function
     def multiply(self, registers: Fragment, a: Fragment, b: Fragment) -> None:

@@ -1,0 +1,103 @@
+"""`check_kernel`: a property test in one call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import hypothesis
+import numpy as np
+from hypothesis import strategies as st
+
+from cutlass_numba.device import Plan
+from cutlass_numba.device.arithmetic import Arithmetic
+from cutlass_numba.dtypes import as_dtype, is_integer
+from cutlass_numba.errors import ConfigError, Error
+from cutlass_numba.runtime import JitKernel
+from cutlass_numba.runtime.host import to_numpy
+from cutlass_numba.testing import strategies
+from cutlass_numba.testing.bounded import Bounded
+from cutlass_numba.testing.compare import assert_gemm_close, compare
+from cutlass_numba.testing.reference import expected, with_bounds
+
+BLOCK = 16
+
+
+def _square_grid(m: int, n: int) -> tuple:
+    return (-(-max(m, n) // BLOCK),) * 2, (BLOCK, BLOCK)
+
+
+def _launcher(kernel: JitKernel, launch: Callable[[int, int], tuple]) -> Callable[..., Any]:
+    def run(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        dtype = Arithmetic.of(as_dtype(a.dtype), as_dtype(b.dtype), None, None).default_output
+        d = np.full((a.shape[0], b.shape[1]), 0x5B5B5B5B if is_integer(dtype) else np.nan, dtype)
+        kernel[launch(*d.shape)](a, b, d)
+        return d
+
+    return run
+
+
+def check_kernel(
+    fn: Any,
+    *,
+    reference: Callable[..., Any] | None = None,
+    problems: Any = None,
+    max_examples: int = 50,
+    launch: Callable[[int, int], tuple] = _square_grid,
+) -> None:
+    """Runs `fn` on many problems, and raises with the smallest that it gets wrong. The same ones are drawn each time.
+
+    Args:
+        fn: A function `fn(a, b)` that returns d, a `Plan`, or a `cn.jit` kernel of (a, b, d).
+        reference: A NumPy function of (a, b), by default their product. It runs in double precision, and the bound
+            on the error follows its operations.
+        problems: A strategy from `cn.testing.problems`, or a list of pairs. By default float32, in any layout or view.
+        max_examples: How many to draw.
+        launch: For a kernel, gives what goes in its brackets for a result of (m, n). By default blocks of 16 x 16
+            threads cover the result along both axes.
+    """
+    __tracebackhide__ = True
+    run = _launcher(fn, launch) if isinstance(fn, JitKernel) else fn
+    if not callable(run) or max_examples < 1:
+        raise ConfigError(
+            f"check_kernel needs a function, a plan or a kernel, and max_examples of at least 1; got {fn!r}"
+        )
+    plan = fn if isinstance(fn, Plan) else None
+    if problems is None:
+        problems = strategies.problems(plan._operands[0] if plan else np.float32)
+    elif not isinstance(problems, st.SearchStrategy):
+        problems = st.sampled_from([strategies.Problem(*pair) for pair in problems])
+
+    @hypothesis.settings(
+        max_examples=max_examples,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        report_multiple_bugs=False,
+        phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink),
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(problems)
+    def holds(problem: Any) -> None:
+        a, b = (np.array(x) for x in problem)  # as they were, whatever fn does to them
+        if (d := run(*problem)) is None:
+            raise ConfigError("fn returned None; it must return the result")
+        if reference is None:
+            assert_gemm_close(d, a, b, plan=plan)
+        else:
+            compare("d", to_numpy(d), _expected(reference, a, b), None)
+
+    holds()
+
+
+def _expected(reference: Callable[..., Any], a: np.ndarray, b: np.ndarray) -> Bounded:
+    with np.errstate(all="ignore"):
+        try:
+            result = with_bounds(reference)(Bounded.of(a), Bounded.of(b))
+        except (Error, AttributeError, TypeError):  # it uses something that bounds cannot follow
+            result = reference(a, b)
+        if isinstance(result, Bounded):
+            return result
+        product, exact = expected(a, b).outputs[0], Bounded.of(result)
+        error = product.error if product.shape == exact.shape else product.error.max(initial=0)
+        return Bounded(
+            exact.value, error, product.dtype if is_integer(exact.dtype) == is_integer(product.dtype) else exact.dtype
+        ).rounded(2)
