@@ -107,9 +107,9 @@ class DefaultMmaCore:
                     lines *= 2
             return TransposingLoader(*common, becomes, lines, padding=padding, **aligned)
         is_async = self.stages > 2 and self.target.has_cp_async and stored is None and self.op_class != "wgmma"
-        return (
-            AsyncLoader(*common) if is_async and not isinstance(tile, LayoutTile) else RegisterLoader(*common, becomes)
-        )
+        if is_async and not isinstance(tile, LayoutTile) and self.alignment_bytes >= 4 and padding == 0:
+            return AsyncLoader(*common, **aligned)
+        return RegisterLoader(*common, becomes, padding=padding, **aligned)
 
     def _loop(self, loaders: list[TileLoader], warp: Any) -> MmaBase:
         loop = {1: MmaSingleStage, 2: MmaPipelined}.get(self.stages, MmaMultistage)

@@ -1,0 +1,79 @@
+import csv
+import json
+import xml.dom.minidom
+
+import pytest
+
+from cutlass_numba.cli import main
+from cutlass_numba.profiler import run, verify
+
+HEADER = (
+    "Problem,Provider,OperationKind,Operation,Disposition,Status,gemm_kind,m,n,k,A,B,C,D,alpha,beta,split_k_mode,"
+    "split_k_slices,batch_count,op_class,accum,cta_m,cta_n,cta_k,cluster_m,cluster_n,cluster_k,stages,warps_m,warps_n,"
+    "warps_k,inst_m,inst_n,inst_k,min_cc,max_cc,Bytes,Flops,Flops/Byte,Runtime,GB/s,GFLOPs"
+)
+SMALL = ["profile", "--n=16", "--k=32", "--A=f16:column", "--B=f16:row", "--providers=cutlass"]
+
+
+def rows(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+def test_a_sweep_is_verified_and_written_in_cutlass_profilers_columns(tmp_path, backend_name):
+    flags = [*SMALL, f"--output={tmp_path}/x", "--tags=run:a", "--beta=2"]
+    assert main([*flags, "--m=8,16:32:16", f"--plot={tmp_path}/x.svg"]) == 0
+    assert main([*flags, "--m=8", "--append"]) == 0
+    assert (tmp_path / "x.gemm.csv").read_text().splitlines()[0] == f"run,{HEADER}"
+    found = rows(tmp_path / "x.gemm.csv")
+    assert [(row["m"], row["Disposition"]) for row in found] == [(m, "passed") for m in ("8", "16", "32", "8")]
+    assert int(found[0]["Flops"]) == 2 * (8 * 16 * 32 + 8 * 16)
+    assert all(bool(row["Runtime"]) == (backend_name == "gpu") for row in found)
+    assert xml.dom.minidom.parse(str(tmp_path / "x.svg")).documentElement.tagName == "svg"
+
+
+def test_appending_never_spoils_a_file_with_other_columns(tmp_path):
+    (tmp_path / "x.gemm.csv").write_text("other,columns\n1,2\n")
+    assert main([*SMALL, "--m=8", f"--output={tmp_path}/x", "--append"]) == 2
+    assert (tmp_path / "x.gemm.csv").read_text() == "other,columns\n1,2\n"
+
+
+def test_a_wrong_result_is_reported_and_not_timed(tmp_path, monkeypatch):
+    check = verify.verify
+    monkeypatch.setattr(
+        run.verify, "verify", lambda case, arrays, *rest: check(case, {**arrays, "d": arrays["d"] + 1}, *rest)
+    )
+    assert main([*SMALL, "--m=8", f"--output={tmp_path}/x"]) == 1
+    assert [(row["Disposition"], row["Runtime"]) for row in rows(tmp_path / "x.gemm.csv")] == [("incorrect", "")]
+
+
+def test_the_manifest_is_listed_and_filtered(capsys):
+    assert (
+        main(["profile", "--mode=enumerate", "--kernels=sgemm", "--cta_m=128", "--A=*:column", "--ignore-kernels=_nt"])
+        == 0
+    )
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["cutlass_simt_sgemm_128x128_nn"]
+
+
+def test_a_suite_file_runs_and_a_bad_record_is_named(tmp_path, capsys):
+    record, suite = (
+        {"group": "tiny", "m": 8, "n": 16, "k": 32, "dtype": "float16", "a": "column", "b": "row"},
+        tmp_path / "suite.json",
+    )
+    suite.write_text(json.dumps({"format": 1, "records": [record]}))
+    assert main(["profile", f"--suite={suite}"]) == 0
+    suite.write_text(json.dumps({"records": [record, {**record, "a": "diagonal"}]}))
+    assert main(["profile", f"--suite={suite}"]) == 2
+    assert "record 2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flag", ["--raster_order=N", "--m=0", "--A=f17", "--operation=conv2d", "--dist=poisson"])
+def test_a_flag_that_is_not_supported_is_refused_by_name(flag, capsys):
+    with pytest.raises(SystemExit):
+        main(["profile", flag])
+    assert flag.partition("=")[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_info_names_the_back_end_and_the_cache(capsys, backend_name):
+    assert main(["info"]) == 0
+    text = capsys.readouterr().out
+    assert all(words in text for words in (backend_name, "cache folder", "numba-cuda"))

@@ -1,0 +1,25 @@
+"""Small kernels written in PTX."""
+
+import numpy as np
+
+from cutlass_numba import emulator
+
+HEADER = ".version 8.4\n.target sm_90a\n.address_size 64\n"
+
+
+def kernel(body):
+    """It has the address of its one array in %base, its thread in %t, and 4 KiB of shared memory at %s."""
+    return f"""{HEADER}.visible .entry test(.param .u64 data)
+{{
+.reg .pred %p<4>; .reg .b16 %h<8>; .reg .b32 %t, %s, %r<16>; .reg .b64 %base, %d<8>;
+.shared .align 1024 .b8 buffer[4096];
+ld.param.u64 %base, [data]; mov.u32 %t, %tid.x; mov.u32 %s, buffer;
+{body}
+ret;
+}}"""
+
+
+def run(body, threads=32, blocks=1, size=1024, **options):
+    data = np.arange(size, dtype=np.uint32)
+    emulator.launch(kernel(body), blocks, threads, [data], **options)
+    return data
