@@ -15,7 +15,7 @@ from cutlass_numba.errors import ConfigError
 from cutlass_numba.kernel.gemm import Gemm
 from cutlass_numba.kernel.gemm_warp_specialized import REGISTER_SPLITS, GemmWarpSpecialized
 from cutlass_numba.target import Target
-from cutlass_numba.threadblock.default_mma_core import DefaultMmaCore
+from cutlass_numba.threadblock.default_mma_core import DefaultMmaCore, takes_tma
 
 MAX_THREADS = 1024
 MAX_CLUSTER_BLOCKS = 8
@@ -57,7 +57,7 @@ class Hierarchy:
 
     @property
     def uses_tma(self) -> bool:
-        return self.is_wgmma and all(dtype is None for dtype in self.stored)
+        return self.is_wgmma and takes_tma(self.arithmetic.a, self.k_major, self.stored)
 
     @cached_property
     def mainloop(self) -> Any:
@@ -164,7 +164,7 @@ class Hierarchy:
             raise ConfigError(f"cluster={config.cluster} needs sm_90 or later, not {target.name}; drop it")
         if prod(config.cluster[:2]) > 1 and not self.uses_tma:
             raise ConfigError(
-                f"cluster={config.cluster} shares loads by TMA, which only 'wgmma' without a prologue uses; drop it"
+                f"cluster={config.cluster} shares loads by TMA, which this main loop does not use; drop it"
             )
         if prod(config.cluster) > MAX_CLUSTER_BLOCKS:
             raise ConfigError(

@@ -34,6 +34,7 @@ TILES = {
 }
 CLUSTERS = ((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8))
 MAX_STAGES = {"wgmma": 8, "tensorop": 4, "wmma": 3, "simt": 2}
+_READ_IN_ANY_LAYOUT = (dtypes.float16, dtypes.bfloat16, dtypes.int8, dtypes.uint8)  # by wgmma, with no repack
 SAME_COST_CYCLES = 300  # a tiling later in the lists must gain this much to be worth another kernel
 
 
@@ -61,7 +62,7 @@ def _adapted(op_class: str, work: Workload, target: Target) -> Workload:
     if op_class == "simt" and arithmetic.a in dtypes.SUB_BYTE:
         math = None if arithmetic.math == "and_popc" else arithmetic.math
         return work._replace(arithmetic=replace(arithmetic, a=dtypes.int8, b=dtypes.int8, math=math))
-    if (op_class == "wgmma" and sizeof_bits(arithmetic.a) != 16) or arithmetic.a in dtypes.SUB_BYTE:
+    if (op_class == "wgmma" and arithmetic.a not in _READ_IN_ANY_LAYOUT) or arithmetic.a in dtypes.SUB_BYTE:
         return work._replace(k_major=(True, True))
     return work
 
@@ -73,7 +74,7 @@ def _op_classes(work: Workload, given: GemmConfig, target: Target) -> list[str]:
         m, n, _ = given.instruction
         return ["wgmma" if m == WGMMA_M else "simt" if m < 8 else "wmma" if m * n == 256 else "tensorop"]
     order = ["wgmma", "tensorop", "simt"]
-    if work.is_interleaved or (dtypes.is_integer(work.arithmetic.a) and not all(work.k_major)):  # TMA needs a repack
+    if work.is_interleaved:  # TMA would need a repack
         order = ["tensorop", "wgmma", "simt"]
     return [name for name in order if _instructions(name, _adapted(name, work, target).arithmetic, target)]
 
@@ -95,8 +96,12 @@ def _threadblocks(op_class: str, work: Workload, given: GemmConfig, machine: Mac
     tiles = TILES[op_class]
     if op_class == "wgmma" and given.instruction is not None:
         tiles = ((WGMMA_M, given.instruction[1]), (2 * WGMMA_M, given.instruction[1]))
-    elif op_class == "wgmma" and not work.k_major[1]:  # narrower lines than 128 bytes slow TMA down
+    elif (
+        op_class == "wgmma" and not work.k_major[1] and sizeof_bits(work.arithmetic.a) == 16
+    ):  # narrower lines than 128 bytes slow TMA down
         tiles = tuple(tile for tile in tiles if tile[1] % 64 == 0 or tile[1] < 64)
+    if op_class == "wgmma" and not work.suits_tma:  # the loaders divide only powers of two evenly
+        tiles = tuple(tile for tile in tiles if all(side & side - 1 == 0 for side in tile))
     if op_class != "wgmma":  # accumulators must leave registers for the operands
         most = (65536 if op_class == "simt" else 131072) // max(4, work.arithmetic.accumulator.itemsize)
         tiles = tuple(
@@ -156,7 +161,7 @@ def _splits(work: Workload, threadblock: Shape, cluster: Shape, given: GemmConfi
 
 def _tilings(op_class: str, work: Workload, given: GemmConfig, machine: Machine) -> Iterator[Tiling]:
     clusters = [given.cluster] if given.cluster else list(CLUSTERS if op_class == "wgmma" else CLUSTERS[:1])
-    if given.cluster is None and work.has_prologue:
+    if given.cluster is None and not work.suits_tma:
         clusters = [cluster for cluster in clusters if cluster[:2] == (1, 1)]
     if given.cluster is None and (given.split_k or given.split_k_mode):
         clusters = [cluster for cluster in clusters if cluster[2] == 1]
@@ -188,7 +193,7 @@ def _stages(hierarchy: Hierarchy) -> int:
     """As many as help and fit, given the hierarchy with two."""
     loop, config, machine = hierarchy.mainloop, hierarchy.config, hierarchy.machine
     most, stage_bytes, room = MAX_STAGES.get(config.op_class, 2), loop.stage.stride_bytes, machine.shared_bytes
-    if any(dtype is not None for dtype in hierarchy.stored):
+    if any(dtype is not None for dtype in hierarchy.stored) or (hierarchy.is_wgmma and not hierarchy.uses_tma):
         most = 2
     elif hierarchy.is_wgmma:
         room -= 256 + hierarchy.staged_epilogue().shared_bytes * (config.cluster[2] == 1)

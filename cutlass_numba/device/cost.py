@@ -8,6 +8,7 @@ from typing import NamedTuple
 from cutlass_numba.device.arithmetic import Arithmetic
 from cutlass_numba.dtypes import DType, is_complex, sizeof_bits
 from cutlass_numba.kernel.scheduler import ceil_div
+from cutlass_numba.threadblock.default_mma_core import takes_tma
 
 Shape = tuple[int, int, int]
 
@@ -28,8 +29,8 @@ class Workload(NamedTuple):
     is_interleaved: bool = False
 
     @property
-    def has_prologue(self) -> bool:
-        return any(dtype is not None for dtype in self.stored)
+    def suits_tma(self) -> bool:
+        return takes_tma(self.arithmetic.a, self.k_major, self.stored)
 
     @property
     def transposed(self) -> "Workload":

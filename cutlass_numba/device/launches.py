@@ -94,17 +94,13 @@ class Launches:
         self._copy(purpose, Repack(8 * ALIGNMENT // target.bits), target, target, shape, 0)
 
     def _copy(self, purpose: str, repack: Repack, source: View, target: View, shape: Shape, columns: int) -> None:
-        lines, runs = shape[-2], ceil_div(shape[-1], repack.run)
-        extents = (*shape[:-2], *((runs, lines) if repack.transposes else (lines, runs)))
-        if prod(extents) > MAX_EXTENT:
+        extents = (*shape[:-2], ceil_div(shape[-2], repack.lines_together), ceil_div(shape[-1], repack.run))
+        threads = prod(extents) * repack.lines_together
+        if threads > MAX_EXTENT:
             raise ShapeError(f"an array of {shape} is too large to repack in one launch; pass an aligned copy")
         divisors = tuple(map(FastDivmod.parameter, extents[1:]))
         tensors = operands.strided_argument(source), operands.strided_argument(target)
-        arguments = (int32(prod(extents)), divisors, int32(columns), *tensors)
+        arguments = (int32(prod(extents)), divisors, int32(shape[-2]), int32(columns), *tensors)
         self.add(
-            purpose,
-            repack,
-            self.compile(repack, arguments, "repack"),
-            ceil_div(prod(extents), repack.threads),
-            arguments,
+            purpose, repack, self.compile(repack, arguments, "repack"), ceil_div(threads, repack.threads), arguments
         )

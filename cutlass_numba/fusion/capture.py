@@ -63,7 +63,11 @@ class Holder:
         defined = getattr(type(target), name, None)
         if type(defined) is property and defined.fget is not None:
             return self._rebinder(defined.fget)(self)
-        return vars(self).setdefault(name, self._rebinder(getattr(target, name)))
+        if name not in vars(self):
+            vars(self)[name] = self._rebinder(
+                target.__getattr__(name) if type(target) is Holder else getattr(target, name)
+            )
+        return vars(self)[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
         vars(self).pop(name, None)

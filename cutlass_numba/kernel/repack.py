@@ -6,6 +6,7 @@ from typing import Any
 from cutlass_numba.arch.barrier import allow_next_kernel, wait_for_previous_kernel
 from cutlass_numba.arch.divide import unravel
 from cutlass_numba.arch.memory import concatenate, global_store
+from cutlass_numba.arch.warp import WARP_THREADS
 from cutlass_numba.compiler import Component, Fragment, cuda, device_function, unroll
 from cutlass_numba.dtypes import SUB_BYTE, sizeof_bits
 from cutlass_numba.numeric import pack, unpack
@@ -16,7 +17,8 @@ from cutlass_numba.transform.tensor import GlobalTensor
 class Repack(Component):
     """Each thread gathers `run` elements of a line and writes them at once, with zeros past the line's end.
 
-    With `transposes`, neighbouring threads take neighbouring lines, since that is how the source is contiguous.
+    With `transposes`, a warp's lanes take neighbouring lines, since that is how the source is contiguous, and
+    neighbouring warps take neighbouring runs.
     """
 
     run: int
@@ -26,13 +28,20 @@ class Repack(Component):
     threads = 256
     shared_bytes = 0
 
+    @property
+    def lines_together(self) -> int:
+        return WARP_THREADS if self.transposes else 1
+
     @device_function
-    def __call__(self, runs: Any, extents: tuple, columns: Any, source: GlobalTensor, target: GlobalTensor) -> None:
-        """`extents` unravels a number below `runs` into (*batch, line, run); `transposes` swaps the last two."""
+    def __call__(
+        self, runs: Any, extents: tuple, lines: Any, columns: Any, source: GlobalTensor, target: GlobalTensor
+    ) -> None:
+        """`extents` unravels a number below `runs` into (*batch, line, run); `lines_together` count as one."""
         index = cuda.blockIdx.x * self.threads + cuda.threadIdx.x
-        coord = unravel(index, extents)
-        line, run = (coord[-1], coord[-2]) if self.transposes else (coord[-2], coord[-1])
-        coord, inside = (*coord[:-2], line, run * self.run), index < runs
+        index, own_line = divmod(index, self.lines_together)
+        *batch, line, run = unravel(index, extents)
+        coord = (*batch, line * self.lines_together + own_line, run * self.run)
+        inside = (index < runs) & (coord[-2] < lines)
         allow_next_kernel()
         wait_for_previous_kernel()
         loads = [source.load(coord, 0, i, 1, inside & (i < columns - coord[-1])) for i in unroll(self.run)]

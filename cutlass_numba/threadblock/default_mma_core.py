@@ -37,6 +37,11 @@ from cutlass_numba.warp.warpgroup_mma import WarpgroupMma
 Shape = tuple[int, int, int]
 
 
+def takes_tma(dtype: DType, k_major: tuple[bool, bool], stored: tuple) -> bool:
+    """Whether `wgmma`'s tiles come by TMA. A prologue, or a transpose of bytes, takes them through registers."""
+    return all(x is None for x in stored) and (sizeof_bits(dtype) != 8 or all(k_major))
+
+
 def tensor_op_atoms(a: DType, b: DType, accumulator: DType, math: str | None, target: Target) -> tuple[MmaAtom, ...]:
     """The `mma.sync` atoms for these types. Complex ones take those of their parts."""
     if a == accumulator and is_complex(a):
@@ -206,7 +211,10 @@ class DefaultMmaCore:
     def _wgmma(self) -> Any:
         if not self.target.has_wgmma:
             raise ConfigError(f"op_class='wgmma' needs sm_90a, not {self.target.name}; use 'tensorop'")
-        atom = WgmmaAtom(self.instruction[1], *self.types, self.accumulator, self._instruction_math, *self.k_major)
+        k_major = [own or sizeof_bits(self.types[0]) == 8 for own in self.k_major]
+        atom = WgmmaAtom(
+            self.instruction[1], *self.types, self.accumulator, self._instruction_math, k_major[0], k_major[1]
+        )
         if atom.shape != self.instruction:
             raise ConfigError(
                 f"wgmma on {self.types[0]} has no instruction={self.instruction}; "
@@ -216,11 +224,11 @@ class DefaultMmaCore:
             raise ConfigError(
                 f"threadblock={self.threadblock} must be a multiple of the {atom.shape} that one wgmma does"
             )
-        a, b = (TmaLoader(self.types[i], self._shape(i), self.k_major[i], self.cluster[1 - i]) for i in (0, 1))
+        a, b = (TmaLoader(self.types[i], self._shape(i), k_major[i], self.cluster[1 - i]) for i in (0, 1))
         warpgroup = WarpgroupMma(
             self.warp, atom, MatrixDescriptor(a.tile, a.k_major), MatrixDescriptor(b.tile, b.k_major)
         )
-        if all(dtype is None for dtype in self.stored):
+        if takes_tma(self.types[0], self.k_major, self.stored):
             return MmaWarpSpecialized(a, b, warpgroup, self.stages, self._promotes)
         loaders = self._loader(0, a.tile, a.k_major), self._loader(1, b.tile, b.k_major)
         return MmaWarpgroupPipelined(*loaders, warpgroup, self.stages, self._promotes)

@@ -1,4 +1,4 @@
-"""A main loop for `wgmma` whose tiles pass through registers, where a prologue can change them."""
+"""A main loop for `wgmma` whose tiles pass through registers, where they are transposed or changed by a prologue."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,7 +24,7 @@ class MmaWarpgroupPipelined(MmaBase):
     def __post_init__(self) -> None:
         if self.stages < 2 or self.warps[2] != 1:
             raise ConfigError(
-                f"wgmma with a prologue needs at least 2 stages, not {self.stages}, and warp={self.warp.shape} must "
+                f"wgmma through registers needs at least 2 stages, not {self.stages}, and warp={self.warp.shape} must "
                 f"have the K of threadblock={self.shape}"
             )
 

@@ -57,6 +57,7 @@ def _while_compiling(a: Any, b: Any, c: Any, kw: dict[str, Any]) -> Any:
     y = x if epilogue is None else epilogue(x, *kw.get("epilogue_args", ()))
     if isinstance(y, tuple):
         return tuple(_finished(item, x, types[i % len(types)]) for i, item in enumerate(y))
+    y = torch.as_tensor(y)
     return y if y.dtype == types[0] else _finished(y, x, types[0])
 
 

@@ -35,7 +35,7 @@ def test_shared_and_local_arrays_math_atomics_and_shuffles_run_unchanged(launche
             value += cuda.shfl_down_sync(0xFFFFFFFF, value, distance)
         if cuda.laneid == 0:
             partial[cuda.threadIdx.x // 32] = value
-        positives = cuda.syncthreads_count(x[i, 0] > 0)
+        positives = cuda.syncthreads_count(np.int32(x[i, 0] > 0))
         if cuda.threadIdx.x == 0:
             cuda.atomic.add(total, 0, partial[0] + partial[1])
             cuda.atomic.max(counts, 0, positives)

@@ -89,7 +89,7 @@ class Derived(Base):
     def __call__(self, x):
         first, *rest = [x + i for i in range(4) if i != 1]
         table = {name: value for name, value in zip("ab", self.pair, strict=True)}
-        add = lambda v, by=first: v + by + x  # noqa: E731
+        add = lambda v, by=first: v + by + x
         total = sum(add(v) for v in rest) + self.pair[x % 2] + (x in (1, 5))
         for i in reversed(range(x % 3)):
             total = 2 * total + i

@@ -5,11 +5,11 @@ import random
 import numpy as np
 import pytest
 from support.arrays import small_integers
-from support.cutlass_tables import records
+from support.cutlass_tables import or_skipped, records, table_rows
 
 import cutlass_numba as cn
 
-RECORDS = records("cutlass_unit_tests.json")
+RECORDS = records("cutlass_unit_tests")
 FAMILIES = sorted({record["family"] for record in RECORDS})
 
 
@@ -48,14 +48,12 @@ def check(record):
         np.testing.assert_array_equal(np.asarray(out), np.clip(product + 2 * c, *limits) if limits else product + 2 * c)
 
 
-@pytest.mark.parametrize(
-    "family", FAMILIES or [pytest.param(None, marks=pytest.mark.skip(reason="CUTLASS's tables are absent"))]
-)
+@pytest.mark.parametrize("family", or_skipped(FAMILIES))
 def test_a_configuration_of_each_family_is_exact(family):
     check(random.Random(0).choice([record for record in RECORDS if record["family"] == family]))
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("record", RECORDS, ids=lambda record: record["family"])
+@pytest.mark.parametrize("record", table_rows("cutlass_unit_tests", "family"))
 def test_every_configuration_is_exact(record):
     check(record)

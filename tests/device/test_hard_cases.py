@@ -110,7 +110,7 @@ def test_a_bias_keeps_its_axis(shape, order):
 
 def test_nan_spreads_and_subnormals_are_not_flushed():
     a = np.array([[np.nan], [-1]], np.float16)
-    function = lambda x: (np.maximum(x, 0), np.clip(x, 0, 1), x.max(0), x.argmin(0))  # noqa: E731
+    function = lambda x: (np.maximum(x, 0), np.clip(x, 0, 1), x.max(0), x.argmin(0))
     for got, want in zip(cn.gemm(a, ones(1, 1), epilogue=function), function(a), strict=True):
         assert_array_equal(got, want)
     for dtype in np.float16, cn.float8_e4m3fn:

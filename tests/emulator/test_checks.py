@@ -14,7 +14,8 @@ from cutlass_numba import emulator
 
 cuda = cn.cuda
 OWN = "mad.lo.u32 %r0, %t, 4, %s; xor.b32 %r1, %r0, 128;"
-COPY = "mad.lo.u32 %r0, %t, 16, %s; mad.wide.u32 %d0, %t, 16, %base; cp.async.cg.shared.global [%r0], [%d0], 16; cp.async.commit_group;"
+COPY = """mad.lo.u32 %r0, %t, 16, %s; mad.wide.u32 %d0, %t, 16, %base;
+cp.async.cg.shared.global [%r0], [%d0], 16; cp.async.commit_group;"""
 BULK = """setp.eq.u32 %p0, %t, 0; @%p0 mbarrier.init.shared.b64 [%s+2048], 1; bar.sync 0;
 @%p0 mbarrier.arrive.expect_tx.shared.b64 _, [%s+2048], {size};
 @%p0 cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%s], [%base], 256, [%s+2048];"""

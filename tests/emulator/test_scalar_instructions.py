@@ -154,7 +154,6 @@ def test_the_gpu_and_the_emulator_give_the_same_bits(cases):
             )
         if differs.any():
             at = differs.argmax()
-            wrong.append(
-                f"{opcode} x{differs.sum()} {[hex(x) for x in random_bits()[:3, at].tolist()]}: {gpu[at]:#x} != {emulated[at]:#x}"
-            )
+            inputs = [hex(x) for x in random_bits()[:3, at].tolist()]
+            wrong.append(f"{opcode}, {differs.sum()} times, as on {inputs}: {gpu[at]:#x} != {emulated[at]:#x}")
     assert not wrong, "\n".join(wrong)

@@ -90,13 +90,14 @@ def test_every_real_ufunc_agrees_with_numpy():
         name for name in OPERATIONS if isinstance(getattr(np, name, None), np.ufunc) and "f" in OPERATIONS[name].domain
     ]
     y = normal(N, dtype=np.float32)
-    function = lambda x: tuple(getattr(np, name)(*(x / 16, y)[: getattr(np, name).nin]) for name in names)  # noqa: E731
+    function = lambda x: tuple(getattr(np, name)(*(x / 16, y)[: getattr(np, name).nin]) for name in names)
     with np.errstate(all="ignore"):
         results = cn.gemm(
             A, B, epilogue=function, out_dtype=np.float32, config=replace(LOOPS["pipelined"][1], split_k=2)
         )
         for name, got, want in zip(names, results, function(X), strict=True):
-            assert_allclose(got, want, rtol=1e-6, err_msg=name)
+            cancels = 2.0**-24 * (name == "logaddexp")  # near 0 it is a difference of two numbers below 1
+            assert_allclose(got, want, rtol=1e-6, atol=cancels, err_msg=name)
 
 
 def test_integer_epilogues_never_pass_through_a_float():
@@ -113,7 +114,7 @@ def test_integer_epilogues_never_pass_through_a_float():
         x.astype(np.int8),
         x.sum(),
         (x > 0) & (divisor != 0),
-    )  # noqa: E731
+    )
     with np.errstate(all="ignore"):
         for got, want in zip(cn.gemm(a, b, epilogue=function), function(a.astype(np.int32) @ b), strict=True):
             assert_array_equal(got, want)
@@ -160,7 +161,7 @@ def test_the_matrix_is_never_written_when_only_reductions_are_returned():
 )
 def test_gated_columns_write_the_half_width_result(parts, split_k):
     bias, c, scale = small_integers(N), small_integers(M, N), small_integers(N // 2)
-    function = lambda x: np.maximum(parts(x + bias)[0], 0) * parts(x)[1] * scale  # noqa: E731
+    function = lambda x: np.maximum(parts(x + bias)[0], 0) * parts(x)[1] * scale
     d = cn.gemm(A, B, c, epilogue=function, out_dtype=np.float32, config=cn.GemmConfig(split_k=split_k))
     assert_array_equal(d, function(X + c), strict=True)
 
@@ -191,7 +192,7 @@ def test_a_new_captured_value_is_never_stale_and_never_compiles(monkeypatch):
     for value in 2.0, 3, -0.5:
         monkeypatch.setitem(globals(), "SCALE", value)
         holder.bias, table["shift"], before = np.full(N, value, np.float32), value, compile_count()
-        function = lambda x, extra: scaled(x) * value + holder.bias + table["shift"] + extra + SCALE  # noqa: B023, E731
+        function = lambda x, extra: scaled(x) * value + holder.bias + table["shift"] + extra + SCALE  # noqa: B023
         assert_array_equal(
             cn.gemm(A, B, epilogue=function, epilogue_args=(value,), out_dtype=np.float32), function(X, value)
         )
@@ -215,7 +216,7 @@ def test_arithmetic_on_captured_arrays_makes_no_temporary_and_other_work_on_them
     rows, columns = small_integers(M, dtype=np.float32), small_integers(N, dtype=np.float32)
     traced = trace(lambda x: x * (rows[:, None] * columns), (M, N), dtypes.float32, out_dtype=dtypes.float32)
     assert [source.array.pointer for source in traced.sources[1:]] == [rows.ctypes.data, columns.ctypes.data]
-    function = lambda x: x + (columns**2).sum() + np.sort(columns) + columns[[1] * N]  # noqa: E731
+    function = lambda x: x + (columns**2).sum() + np.sort(columns) + columns[[1] * N]
     assert_array_equal(cn.gemm(A, B, epilogue=function, out_dtype=np.float32), function(X))
 
 
@@ -249,7 +250,7 @@ def test_captured_shapes_must_broadcast():
 def test_packed_weights_are_dequantised_on_the_way_to_any_main_loop(op_class, axis):
     a, codes = small_integers(M, 96), small_integers(96, 64, dtype=np.int8, low=0, high=15)
     scales, zeros = small_integers(3, 64) / 4, small_integers(64, dtype=np.uint8, low=6, high=9)
-    function = lambda w: ((w - zeros).reshape(3, 32, 64) * scales[:, None]).reshape(96, 64)  # noqa: E731
+    function = lambda w: ((w - zeros).reshape(3, 32, 64) * scales[:, None]).reshape(96, 64)
     b, chosen = cn.pack(codes, cn.uint4, axis=axis), cn.GemmConfig(op_class=op_class, split_k=1)
     plan = cn.plan(a, b, prologue_b=function, out_dtype=np.float32, config=chosen)
     assert_array_equal(plan(a, b), a.astype(np.float32) @ function(codes))

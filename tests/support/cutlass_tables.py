@@ -1,16 +1,23 @@
-"""Tables computed by CUTLASS 2.0 itself. They lie beside the checkout, where there are any."""
+"""Tables computed by CUTLASS 2.0 itself. They lie beside the checkout or in CUTLASS_TABLES, if anywhere."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
 
-FOLDER = Path(__file__).resolve().parents[3] / "shared" / "data"
+FOLDER = Path(os.environ.get("CUTLASS_TABLES") or Path(__file__).resolve().parents[3] / "shared" / "data")
+
+
+def records(name):
+    path = FOLDER / f"{name}.json"
+    return json.loads(path.read_text())["records"] if path.exists() else []
+
+
+def or_skipped(parameters):
+    return parameters or [pytest.param(None, marks=pytest.mark.skip(reason="CUTLASS's tables are not here"))]
 
 
 def table_rows(name, key):
     """The records of a table as pytest parameters, named by `key`; one skipped parameter if it is absent."""
-    path = FOLDER / f"{name}.json"
-    if not path.exists():
-        return [pytest.param(None, marks=pytest.mark.skip(reason=f"CUTLASS's table {name}.json is not here"))]
-    return [pytest.param(record, id=record[key]) for record in json.loads(path.read_text())["records"]]
+    return or_skipped([pytest.param(record, id=record[key]) for record in records(name)])

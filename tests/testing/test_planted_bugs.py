@@ -41,7 +41,7 @@ def tiled(bug):
 
 
 def check(bug):
-    launch = lambda m, n: ((-(-n // TILE), -(-m // TILE)), (TILE, TILE))  # noqa: E731
+    launch = lambda m, n: ((-(-n // TILE), -(-m // TILE)), (TILE, TILE))
     with cn.options(backend="emulator"):
         cn.testing.check_kernel(tiled(bug), problems=PROBLEMS, launch=launch, max_examples=25)
 
@@ -73,7 +73,7 @@ def test_a_planted_bug_is_caught(bug, error):
 
 
 def test_a_function_is_checked_against_its_own_reference():
-    reference = lambda a, b: np.maximum(a @ b, 0)  # noqa: E731
+    reference = lambda a, b: np.maximum(a @ b, 0)
     cn.testing.check_kernel(reference, reference=reference)
     with pytest.raises(AssertionError, match="wrong"):
         cn.testing.check_kernel(lambda a, b: a @ b, reference=reference)

@@ -16,7 +16,7 @@ from cutlass_numba.runtime.array import Array, element_type, loaded_class
 def _keeping_64_bits() -> Any:
     """Without this JAX narrows a 64-bit result to 32 bits, and its buffer with it."""
     jax = sys.modules["jax"]
-    return (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)(True)
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)
 
 
 class Jax(DLPack):

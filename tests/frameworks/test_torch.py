@@ -24,7 +24,7 @@ def test_gradcheck_passes_for_the_operands_the_scalars_and_what_is_captured(tens
             y = cn.math.gelu(x + bias) * rows[:, None] + np.maximum(x, 0)
             return y, cn.math.logsumexp(y, -1)
 
-        prologue = lambda w: w * np.repeat(scale, 2, axis=0)  # noqa: E731
+        prologue = lambda w: w * np.repeat(scale, 2, axis=0)
         return cn.torch.gemm(a, b, c, alpha=alpha, beta=0.5, epilogue=epilogue, prologue_b=prologue)
 
     inputs = tensor(2, 3, 4), tensor(4, 2), tensor(2), tensor(1), tensor(2), tensor(3), tensor(2, 1)
@@ -105,7 +105,7 @@ def test_linear_loads_torchs_state_and_gives_its_results_and_gradients(tensor, i
 
 def test_a_numpy_epilogue_compiles_with_its_gradient(tensor):
     a, bias = tensor(8, 8, dtype=torch.float32), tensor(8, dtype=torch.float32)
-    function = lambda a: cn.torch.gemm(a, a, epilogue=lambda x: np.maximum(x + bias, 0))  # noqa: E731
+    function = lambda a: cn.torch.gemm(a, a, epilogue=lambda x: np.maximum(x + bias, 0))
     got, want = torch.compile(function, fullgraph=True, backend="aot_eager")(a), (a @ a + bias).relu()
     torch.testing.assert_close(got, want)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (a, bias)) for y in (got, want)))
