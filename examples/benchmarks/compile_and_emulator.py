@@ -38,9 +38,8 @@ def figures(code, *arguments, **variables):
 
 
 print(f"import cutlass_numba, after NumPy: {figures(IMPORT)[0]:.3f} s\n")
-print(
-    "| Main loop | Cold compile, s | Plan in a later process, s | Its compiles | Emulated 256^3, s |\n|---|---|---|---|---|"
-)
+print("| Main loop | Cold compile, s | Plan in a later process, s | Its compiles | Emulated 256^3, s |")
+print("|---|---|---|---|---|")
 for name, arguments in LOOPS.items():
     with tempfile.TemporaryDirectory() as folder:
         cold, later = (figures(RUN, *arguments, CUTLASS_NUMBA_CACHE_DIR=folder) for _ in range(2))

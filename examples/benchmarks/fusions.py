@@ -18,10 +18,13 @@ def race(title, operands, **contestants):
     for other in others:
         torch.testing.assert_close(ours, other, rtol=2**-5, atol=2**-5 * ours.abs().mean().item())
     seconds = measure(contestants, rotations(*operands), rounds=15)
-    for name in list(seconds)[1:]:
-        print(
-            f"| {title} | {1e6 * seconds['ours']:.1f} | {name} | {1e6 * seconds[name]:.1f} | {seconds[name] / seconds['ours']:.2f} |"
-        )
+    report(title, seconds)
+
+
+def report(title, seconds):
+    ours = 1e6 * seconds.pop("ours")
+    for name, theirs in seconds.items():
+        print(f"| {title} | {ours:.1f} | {name} | {1e6 * theirs:.1f} | {1e6 * theirs / ours:.2f} |")
 
 
 def gated(x, weight, bias, aux):
@@ -60,12 +63,9 @@ def four_bits(x, packed, scales):
 copies = [(*own, dense.clone()) for own in rotations(activations, packed, scales)]
 torch.testing.assert_close(four_bits(activations, packed, scales), activations @ dense.T, rtol=2**-9, atol=2**-9)
 seconds = measure(
-    {"ours": lambda *own: four_bits(*own[:3]), "cuBLAS": lambda *own: own[0] @ own[3].T}, copies, rounds=15
+    {"ours": lambda *own: four_bits(*own[:3]), "cuBLAS, float16": lambda *own: own[0] @ own[3].T}, copies, rounds=15
 )
-ours, theirs = 1e6 * seconds["ours"], 1e6 * seconds["cuBLAS"]
-print(
-    f"| 4-bit weights in groups of {GROUP}, 16x8192x8192 | {ours:.1f} | cuBLAS, float16 | {theirs:.1f} | {theirs / ours:.2f} |"
-)
+report(f"4-bit weights in groups of {GROUP}, 16x8192x8192", seconds)
 
 a, b, small_bias = random(128, 128), random(128, 128), random(128)
 plan, fused = cn.plan(a, b), cn.plan(a, b, epilogue=lambda y: cn.math.relu(y + small_bias))

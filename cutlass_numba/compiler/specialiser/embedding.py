@@ -66,10 +66,12 @@ def _key(x: Any) -> Any:
 
 
 class TreeType(types.Callable):
-    def __init__(self, template: Any, members: tuple[Any, ...] = ()) -> None:
-        self.template, self.members = template, types.Tuple(members)
-        self._key = _key(template), members
-        super().__init__(describe(template).replace("\n", " "))
+    """`keywords` are those of the call in which it is the callee: lowering has no other way to learn them."""
+
+    def __init__(self, outline: Any, members: tuple[Any, ...] = (), keywords: tuple[str, ...] = ()) -> None:
+        self.outline, self.members, self.keywords = outline, types.Tuple(members), keywords
+        self._key = _key(outline), members, keywords
+        super().__init__(describe(outline).replace("\n", " "))
 
     key = property(lambda self: self._key)
 
@@ -82,8 +84,8 @@ class TreeType(types.Callable):
         signature = inspect.Signature(
             [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
         )
-        given = (*args, *kws.values())
-        return _result_type(_caller(tuple(kws)), (self, *given))(*given).replace(recvr=self, pysig=signature)
+        given, callee = (*args, *kws.values()), TreeType(self.outline, tuple(self.members), tuple(kws))
+        return _result_type(_caller(tuple(kws)), (self, *given))(*given).replace(recvr=callee, pysig=signature)
 
     def get_call_signatures(self) -> tuple[tuple, bool]:
         return (), True
@@ -155,7 +157,7 @@ class Embedded(Emitter):
     def from_numba(self, numba_type: Any, llvm: Any) -> Any:
         if isinstance(numba_type, TreeType):
             members = [(member, self.builder.extract_value(llvm, i)) for i, member in enumerate(numba_type.members)]
-            return self._filled(numba_type.template, iter(members))
+            return self._filled(numba_type.outline, iter(members))
         return super().from_numba(numba_type, llvm)
 
     def imported(self, numba_type: Any, llvm: Any) -> Any:
@@ -219,8 +221,7 @@ def _getter(name: str) -> Action:
 
 @lowering_registry.lower(TreeType, TreeType, types.VarArg(types.Any))
 def _lower_call(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
-    keywords = tuple(name for name in list(signature.pysig.parameters)[1:] if not re.fullmatch(r"_\d+", name))
-    return _lowered(_caller(keywords), context, builder, signature.args, arguments)
+    return _lowered(_caller(signature.args[0].keywords), context, builder, signature.args, arguments)
 
 
 @lowering_registry.lower_constant(TreeType)
@@ -233,6 +234,8 @@ class _Attributes(AttributeTemplate):
     key = TreeType
 
     def generic_resolve(self, tree: TreeType, name: str) -> Any:
+        if name == "__call__":  # Numba looks for one first, and then for that one's, without end
+            return None
         return _result_type(_getter(name), (tree,))
 
 
@@ -253,7 +256,7 @@ def _register(op: Any, action: Action) -> None:
     lower(lambda context, builder, signature, arguments: _lowered(action, context, builder, signature.args, arguments))
 
 
-def _as_range(*bounds: Any) -> Any:
+def _as_range(*bounds):  # type: ignore[no-untyped-def]  # Numba wants the two signatures alike, annotations included
     return lambda *bounds: range(*bounds)
 
 
