@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cutlass_numba.compiler import Fragment, Pointer, device_function, inline_ptx, unroll
+from cutlass_numba.compiler import Fragment, Pointer, device_function, inline_ptx, rolled, unroll
 
 MAX_ACCESS_BYTES = 16
 _SUFFIXES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
@@ -89,10 +89,8 @@ def shared_store(pointer: Pointer, words: Any, size_bytes: int) -> None:
 def global_load_partial(pointer: Pointer, size_bytes: int, valid_bytes: Any) -> Fragment:
     """As `global_load`, byte by byte: touches the first `valid_bytes` only, and gives zeros for the rest."""
     words = Fragment(np.uint32, words_in(size_bytes))
-    at = valid_bytes
-    while at > 0:
-        at -= 1
-        carry = global_load(pointer.offset_bytes(at), 1)[0]
+    for done in rolled(valid_bytes):
+        carry = global_load(pointer.offset_bytes(valid_bytes - 1 - done), 1)[0]
         for i in unroll(len(words)):
             words[i], carry = (words[i] << 8) | carry, words[i] >> 24
     return words

@@ -8,13 +8,16 @@ from cutlass_numba.device.dispatch import Dispatcher, default_hierarchy, machine
 from cutlass_numba.device.fusions import Fusions
 from cutlass_numba.device.planned import Plan
 from cutlass_numba.device.request import Request
+from cutlass_numba.device.shortcut import Shortcuts
 from cutlass_numba.device.statement import Settings
 from cutlass_numba.errors import ConfigError
-from cutlass_numba.runtime import resolve_target, select_backend
+from cutlass_numba.runtime import current_options, resolve_target, select_backend
+from cutlass_numba.runtime.selection import default_backend_name
 
 MAX_DISPATCHERS = 256
 _NONE: tuple = ()
 _dispatchers: dict[tuple, Dispatcher] = {}
+_shortcuts = Shortcuts()
 
 
 def _new_dispatcher(key: tuple) -> Dispatcher:
@@ -69,6 +72,15 @@ def gemm(
         backend: `"gpu"` or `"emulator"`. By default `CUTLASS_NUMBA_BACKEND`, else the GPU if there is one.
         stream: By default the current stream of the arrays' framework.
     """
+    is_plain = (
+        epilogue is prologue_a is prologue_b is None and epilogue_args is prologue_a_args is prologue_b_args is _NONE
+    )
+    context = None
+    is_usual = c is out_dtype is accumulator is math is config is arch is backend is stream is None
+    if is_plain and is_usual and conj_a is conj_b is False and type(alpha) is type(beta) is int:
+        context = alpha, default_backend_name(), current_options().arch
+        if (result := _shortcuts.run(context, a, b, out)) is not None:
+            return result
     request = Request(a, b, c, alpha, beta, out)
     chosen = select_backend(backend, request.arrays)
     key = out_dtype, accumulator, math, conj_a, conj_b, prologue_a is not None, prologue_b is not None, config
@@ -82,11 +94,11 @@ def gemm(
         ) from None
     statement = dispatcher.statement(request)
     functions, arguments = (epilogue, prologue_a, prologue_b), (epilogue_args, prologue_a_args, prologue_b_args)
-    is_plain = (
-        epilogue is prologue_a is prologue_b is None and epilogue_args is prologue_a_args is prologue_b_args is _NONE
-    )
     traces = None if is_plain else Fusions.of(functions, arguments).traced(request, statement)
-    return dispatcher.run(request, statement, traces, stream)
+    result = dispatcher.run(request, statement, traces, stream)
+    if context is not None:
+        _shortcuts.learn(context, dispatcher, request, statement)
+    return result
 
 
 def plan(
@@ -125,3 +137,4 @@ def plan(
 def forget_choices() -> None:
     """Makes `gemm` choose again, after the tuned choices have changed."""
     _dispatchers.clear()
+    _shortcuts.repeats.clear()

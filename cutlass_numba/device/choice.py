@@ -13,7 +13,7 @@ from cutlass_numba.arch.wmma import wmma_atoms
 from cutlass_numba.device.arithmetic import Arithmetic
 from cutlass_numba.device.assembly import Hierarchy, Machine
 from cutlass_numba.device.config import GemmConfig, Shape
-from cutlass_numba.device.cost import Tiling, Workload, estimate, usable_multiprocessors
+from cutlass_numba.device.cost import Tiling, Workload, estimate, repack_cycles, usable_multiprocessors
 from cutlass_numba.dtypes import sizeof_bits
 from cutlass_numba.errors import ConfigError
 from cutlass_numba.kernel.scheduler import ceil_div
@@ -33,7 +33,7 @@ TILES = {
     "simt": ((64, 64), (32, 32), (64, 128), (128, 128)),
 }
 CLUSTERS = ((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8))
-MAX_STAGES = {"wgmma": 8, "tensorop": 4, "wmma": 3, "simt": 2}
+MAX_STAGES = {"wgmma": 8, "tensorop": 4, "wmma": 3, "simt": 3}
 _READ_IN_ANY_LAYOUT = (dtypes.float16, dtypes.bfloat16, dtypes.int8, dtypes.uint8)  # by wgmma, with no repack
 SAME_COST_CYCLES = 300  # a tiling later in the lists must gain this much to be worth another kernel
 
@@ -62,6 +62,8 @@ def _adapted(op_class: str, work: Workload, target: Target) -> Workload:
     if op_class == "simt" and arithmetic.a in dtypes.SUB_BYTE:
         math = None if arithmetic.math == "and_popc" else arithmetic.math
         return work._replace(arithmetic=replace(arithmetic, a=dtypes.int8, b=dtypes.int8, math=math))
+    if op_class == "wgmma" and arithmetic.a == dtypes.float32 and work.suits_tma:  # A can go through registers
+        return work._replace(k_major=(work.k_major[0], True))
     if (op_class == "wgmma" and arithmetic.a not in _READ_IN_ANY_LAYOUT) or arithmetic.a in dtypes.SUB_BYTE:
         return work._replace(k_major=(True, True))
     return work
@@ -82,9 +84,11 @@ def _op_classes(work: Workload, given: GemmConfig, target: Target) -> list[str]:
 def tile_k(op_class: str, work: Workload, tile: tuple[int, int], machine: Machine) -> int:
     bits = sizeof_bits(work.arithmetic.a)
     if op_class == "simt":
-        return 32 if bits == 8 else 8 if bits > 32 or min(tile) > 64 else 16
-    is_roomy = machine.target.has_cp_async and machine.shared_bytes >= 6 * sum(tile) * 128 and all(work.k_major)
-    return (1024 if op_class == "wgmma" or bits >= 64 or (is_roomy and bits < 16) else 512) // bits
+        return 32 if bits == 8 else 8 if bits > 32 or (min(tile) > 64 and bits < 32) else 16
+    blocks = 2 if prod(tile) <= 128 * 128 else 1  # so that 8 warps share a multiprocessor
+    is_roomy = machine.target.has_cp_async and machine.shared_bytes >= blocks * 3 * sum(tile) * 128
+    is_long = is_roomy and work.stored == (None, None) and (bits == 16 or (bits < 16 and all(work.k_major)))
+    return (1024 if op_class == "wgmma" or bits >= 64 or is_long else 512) // bits
 
 
 def _threadblocks(op_class: str, work: Workload, given: GemmConfig, machine: Machine) -> list[Shape]:
@@ -115,7 +119,8 @@ def _warp(op_class: str, work: Workload, threadblock: Shape, given: GemmConfig) 
     if op_class == "wgmma":
         n = n if n <= WGMMA_MAX_N else n // ceil_div(n, WGMMA_MAX_N)
         return (m // 2 if m % 128 == 0 and m > 128 else WGMMA_M), n, k
-    most = (8192 if op_class == "simt" else 16384) // max(4, work.arithmetic.accumulator.itemsize)
+    is_small = op_class == "simt" and work.arithmetic.a != dtypes.float32
+    most = (8192 if is_small else 16384) // max(4, work.arithmetic.accumulator.itemsize)
     least = (
         (8, 8)
         if op_class == "simt"
@@ -197,7 +202,11 @@ def _stages(hierarchy: Hierarchy) -> int:
         most = 2
     elif hierarchy.is_wgmma:
         room -= 256 + hierarchy.staged_epilogue().shared_bytes * (config.cluster[2] == 1)
-    elif not machine.target.has_cp_async or (sizeof_bits(hierarchy.arithmetic.a) <= 8 and not any(hierarchy.k_major)):
+    elif (
+        not machine.target.has_cp_async
+        or (sizeof_bits(hierarchy.arithmetic.a) <= 8 and not any(hierarchy.k_major))
+        or (config.op_class == "simt" and hierarchy.arithmetic.a != dtypes.float32)
+    ):
         most = 2
     elif loop.threads <= 128 and 3 * stage_bytes <= hierarchy.shared_bytes_each(2):
         room = hierarchy.shared_bytes_each(2)
@@ -210,13 +219,17 @@ def hierarchies(work: Workload, given: GemmConfig, machine: Machine) -> Iterator
     for op_class in _op_classes(work, given, machine.target):
         orders = [work.is_column_major if given.swap_operands is None else given.swap_operands]
         is_thin = (work.n if work.is_column_major else work.m) < 2 * WGMMA_M
-        if op_class == "wgmma" and is_thin and not (given.swap_operands is not None or given.threadblock or given.warp):
+        saves_a_repack = work.arithmetic.a == dtypes.float32 and work.k_major[0] != work.k_major[1]
+        is_free = given.swap_operands is given.threadblock is given.warp is None
+        if op_class == "wgmma" and is_free and (is_thin or saves_a_repack):
             orders.append(not orders[0])
         ranked = []
         for swaps in orders:
-            own = _adapted(op_class, work.transposed if swaps else work, machine.target)
+            ordered = work.transposed if swaps else work
+            own = _adapted(op_class, ordered, machine.target)
+            before = repack_cycles(ordered, own, machine.multiprocessors)
             ranked += [
-                (estimate(own, t, machine.multiprocessors), own, t, swaps)
+                (before + estimate(own, t, machine.multiprocessors), own, t, swaps)
                 for t in _tilings(op_class, own, given, machine)
             ]
         least = min(entry[0] for entry in ranked) + SAME_COST_CYCLES

@@ -59,28 +59,36 @@ class Tiling(NamedTuple):
 class Rates(NamedTuple):
     """Bytes are for each cycle, and times are in cycles."""
 
-    memory_bytes: float = 12.5  # from device memory, for each multiprocessor
-    l2_bytes: float = 36.0  # from the L2 cache, for each multiprocessor when all ask at once
-    port_bytes: float = 56.0  # into one multiprocessor
-    step: float = 100.0  # the least that one tile of K takes
-    tile: float = 500.0  # between one tile and the next
-    store_bytes: float = 48.0  # of the result, by TMA
-    staged_element: float = 0.1  # for each element that leaves through `Epilogue`
-    multicast: float = 500.0  # to set up a cluster that shares loads
-    cluster_sum: float = 1200.0  # to meet and add up within a cluster
-    second_launch: float = 3000.0
-    overlap: float = 4.0  # the power in the norm that joins limits which partly hide each other
+    memory_bytes: float = 12.0  # from device memory, for each multiprocessor
+    l2_bytes: float = 40.0  # from the L2 cache, for each multiprocessor when all ask at once
+    neighbours: float = 2.0  # blocks that are served at once when they ask for the same tile of B, with no cluster
+    instruction: float = 4.9  # for a `wgmma` of no width; this shrinks to nothing at the full 256
+    step: float = 130.0  # the least that one tile of K takes
+    absent_line: float = 7.4  # for each line of a tile that lies outside the operand
+    tile: float = 44.0  # between one tile and the next
+    store_bytes: float = 110.0  # of the result, by TMA
+    last_store_bytes: float = 47.0  # of a block's last tile, which nothing hides
+    staged_element: float = 0.11  # for each element that leaves through `Epilogue`
+    multicast: float = 710.0  # to set up a cluster that shares loads
+    cluster_sum: float = 1200.0  # to meet within a cluster
+    cluster_element: float = 0.29  # for each element that is added up there
+    second_launch: float = 1200.0
+    partial_bytes: float = 20.0  # that it reads, for each multiprocessor
+    each_slice: float = 96.0  # that it adds
+    overlap: float = 3.0  # the power in the norm that joins limits which partly hide each other
+    memory_overlap: float = 3.1  # the same, for device memory and all the rest
 
 
 RATES = Rates()
 
 
-def multiply_cycles(work: Workload, tiling: Tiling) -> float:
+def multiply_cycles(work: Workload, tiling: Tiling, rates: Rates) -> float:
     """For one tile of K on one multiprocessor, counting the reads from shared memory that feed it."""
     (m, n, k), (warp_m, warp_n, _), bits = tiling.threadblock, tiling.warp, sizeof_bits(work.arithmetic.a)
     if tiling.op_class == "wgmma":
-        instructions, width = m // 64 * (k * bits // 256) * ceil_div(n, warp_n), warp_n
-        return instructions * max(width / 2, 16 + width / 4) * (1.1 if m == 64 else 1)
+        instructions = m // 64 * (k * bits // 256) * ceil_div(n, warp_n)
+        each = warp_n / 2 + rates.instruction * (1 - warp_n / 256)
+        return instructions * each
     shared_cycles = m * n * k * bits / 8 * (1 / warp_m + 1 / warp_n) / 128
     if tiling.op_class == "simt":
         per_cycle = (
@@ -90,6 +98,17 @@ def multiply_cycles(work: Workload, tiling: Tiling) -> float:
     else:
         cycles = m * n * k / (128 if bits == 64 else 1300 * 16 / bits) + shared_cycles / 2
     return cycles * max(1, 4 * warp_m * warp_n / (m * n))  # fewer than 4 warps leave cores idle
+
+
+def repack_cycles(work: Workload, adapted: Workload, multiprocessors: int, rates: Rates = RATES) -> float:
+    """For the launches that give `work`'s operands the layouts of `adapted`."""
+    lines = [n for n, own, new in zip((work.m, work.n), work.k_major, adapted.k_major, strict=True) if own != new]
+    size_bytes = work.batch * sum(lines) * work.k * sizeof_bits(work.arithmetic.a) / 8
+    return len(lines) * rates.second_launch + 2 * size_bytes / (rates.memory_bytes * multiprocessors)
+
+
+def _join(power: float, *limits: float) -> float:
+    return float(sum(limit**power for limit in limits) ** (1 / power))
 
 
 def usable_multiprocessors(multiprocessors: int, cluster_blocks: int) -> int:
@@ -103,29 +122,33 @@ def estimate(work: Workload, tiling: Tiling, multiprocessors: int, rates: Rates 
     (m, n, k), (down, across, deep), bits = tiling.threadblock, tiling.cluster, sizeof_bits(work.arithmetic.a)
     is_wgmma, accumulator_bytes = tiling.op_class == "wgmma", max(4, work.arithmetic.accumulator.itemsize)
 
-    def join(*limits: float) -> float:
-        return float(sum(limit**rates.overlap for limit in limits) ** (1 / rates.overlap))
-
     tiles = work.batch * ceil_div(work.m, m * down) * ceil_div(work.n, n * across) * down * across
     blocks, slots = tiles * deep * tiling.split_k, usable_multiprocessors(multiprocessors, down * across * deep)
     waves, busy = ceil_div(blocks, slots), min(blocks, slots)
     steps = ceil_div(ceil_div(work.k, k), deep * tiling.split_k)
 
     rows, columns = min(m, work.m), min(n, work.n)
-    l2_cycles = (rows / across + columns / down) * k * bits / 8 * busy / multiprocessors / rates.l2_bytes
-    step = join(multiply_cycles(work, tiling), l2_cycles, (m + n) * k * bits / 8 / rates.port_bytes, rates.step)
+    in_step = min(rates.neighbours, ceil_div(work.m, m)) if waves == 1 else 1  # later, blocks drift apart
+    sharers = max(down, in_step)
+    l2_cycles = (rows / across + columns / sharers) * k * bits / 8 * busy / multiprocessors / rates.l2_bytes
+    port_cycles = (m - rows + n - columns) * rates.absent_line
+    step = _join(rates.overlap, multiply_cycles(work, tiling, rates), l2_cycles, port_cycles, rates.step)
 
-    element_bytes = accumulator_bytes if tiling.split_k > 1 else work.output_bytes
+    tile_bytes = m * n * (accumulator_bytes if tiling.split_k > 1 else work.output_bytes)
     if is_wgmma and deep == 1 and not work.is_column_major and (work.is_output_aligned or tiling.split_k > 1):
-        store = m * n * element_bytes / rates.store_bytes
+        store, last = tile_bytes / rates.store_bytes, tile_bytes / rates.last_store_bytes
+    elif deep > 1:
+        store, last = rates.cluster_sum + m * n * rates.cluster_element, 0
     else:
-        store = m * n * rates.staged_element * (1 if work.is_output_aligned else 2) + rates.cluster_sum * (deep > 1)
+        store, last = m * n * rates.staged_element * (1 if work.is_output_aligned else 2), 0
     body = waves * (steps * step + store + rates.tile)
 
     result = work.batch * work.m * work.n
     traffic = work.batch * (work.m + work.n) * work.k * bits / 8 + result * work.output_bytes
-    cycles = join(body, traffic / (rates.memory_bytes * multiprocessors)) + rates.multicast * (down * across > 1)
+    memory_cycles = traffic / (rates.memory_bytes * multiprocessors) + store
+    cycles = _join(rates.memory_overlap, body, memory_cycles) + last + rates.multicast * (down * across > 1)
     if tiling.split_k > 1:
         partials = result * tiling.split_k * accumulator_bytes
-        cycles += rates.second_launch + partials / (rates.l2_bytes * multiprocessors) + 60 * tiling.split_k
+        cycles += rates.second_launch + partials / (rates.partial_bytes * multiprocessors)
+        cycles += rates.each_slice * tiling.split_k
     return cycles

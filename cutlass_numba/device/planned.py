@@ -12,6 +12,7 @@ from cutlass_numba.device.fusions import Fusions
 from cutlass_numba.device.problem import Problem
 from cutlass_numba.device.request import Request
 from cutlass_numba.device.schedule import Schedule
+from cutlass_numba.device.shortcut import Shortcuts
 from cutlass_numba.device.statement import Settings
 from cutlass_numba.errors import DTypeError, ShapeError
 from cutlass_numba.runtime import select_backend
@@ -42,6 +43,8 @@ class Plan:
         self._settings = settings._replace(out_dtype=statement.out_dtype)
         self._dispatchers: dict[Any, Dispatcher] = {}
         self._is_fused = any(function is not None for function in fusions.functions)
+        is_repeatable = not self._is_fused and all(isinstance(x, int | float | complex) for x in scalars)
+        self._shortcuts = Shortcuts() if is_repeatable and backend.name == "gpu" else None
         self._main: Any
         if self._schedule.main is None:  # nothing to multiply: compile what the smallest such problem would run
             problem = self._schedule.problem
@@ -99,6 +102,10 @@ class Plan:
         stream: Any = None,
     ) -> Any:
         """Runs on arrays with the types and ranks of those that the plan was made with."""
+        as_planned = alpha is beta is epilogue_args is prologue_a_args is prologue_b_args is _AS_PLANNED
+        shortcuts = self._shortcuts if as_planned and c is stream is None else None
+        if shortcuts is not None and (result := shortcuts.run(None, a, b, out)) is not None:
+            return result
         alpha = self._scalars[0] if alpha is _AS_PLANNED else alpha
         request = Request(a, b, c, alpha, self._scalars[1] if beta is _AS_PLANNED else beta, out)
         backend = self._backend
@@ -118,7 +125,10 @@ class Plan:
             traces = statement.traces
             if traces is None or not traces.still_hold():
                 traces = statement.traces = self._fusions.traced(request, statement)
-        return dispatcher.run(request, statement, traces, stream)
+        result = dispatcher.run(request, statement, traces, stream)
+        if shortcuts is not None:
+            shortcuts.learn(None, dispatcher, request, statement)
+        return result
 
     def _check(self, request: Request) -> None:
         for array, dtype, ndim in ((request.a, *self._operands[:2]), (request.b, *self._operands[2:])):

@@ -92,6 +92,13 @@ class Framework:
     def describe(self, obj: Any, name: str) -> Array:
         raise NotImplementedError
 
+    def glance(self, obj: Any) -> tuple[int, Any]:
+        """The address of a GPU array, and a key that is equal only if all else that `describe` gives is.
+
+        It must be much quicker than `describe`. The key is None where it cannot tell.
+        """
+        return 0, None
+
     def empty(self, shape: tuple[int, ...], dtype: DType, like: Array, stream: int) -> tuple[Any, int]:
         """A new C-contiguous array in the same place as `like`, and its address."""
         raise NotImplementedError
@@ -108,7 +115,7 @@ class Framework:
         """What the user receives for a filled array from `empty`."""
         return result
 
-    def mark_written(self, array: Array) -> None:
+    def mark_written(self, obj: Any) -> None:
         """Tells the framework that a kernel changes `array` in place."""
 
     def with_gradient(self, *call: Any) -> Any:

@@ -111,7 +111,7 @@ class Call:
         """`read`, for an array that the kernel changes. A read-only one is refused."""
         if not array.writable:
             raise read_only(array)
-        array.framework.mark_written(array)
+        array.framework.mark_written(array.source)
         return self.update(array)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:

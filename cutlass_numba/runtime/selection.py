@@ -32,7 +32,7 @@ def _automatic() -> str:
     return "emulator"
 
 
-def _default_name() -> str:
+def default_backend_name() -> str:
     if is_profiling():
         return "emulator"
     if name := current_options().backend:
@@ -58,7 +58,7 @@ def select_backend(name: str | Backend | None = None, arrays: Sequence[Array] = 
                 "the arrays of one call must be in one place, so move one of them"
             )
     if name is None:
-        name = _default_name()
+        name = default_backend_name()
     if name == "gpu":
         return gpu_backend(device)
     if isinstance(name, Backend):

@@ -32,7 +32,7 @@ from cutlass_numba.warp.mma_simt import MmaSimt, thread_shape
 from cutlass_numba.warp.mma_tensor_op import MmaTensorOp, MmaVoltaTensorOp
 from cutlass_numba.warp.mma_wmma import MmaTensorOpWmma, WmmaIterator
 from cutlass_numba.warp.multiplicand import AtomIterator, GatherIterator, LdmatrixIterator, VoltaIterator
-from cutlass_numba.warp.warpgroup_mma import WarpgroupMma
+from cutlass_numba.warp.warpgroup_mma import WARP_ROWS, WarpgroupMma
 
 Shape = tuple[int, int, int]
 
@@ -212,9 +212,9 @@ class DefaultMmaCore:
         if not self.target.has_wgmma:
             raise ConfigError(f"op_class='wgmma' needs sm_90a, not {self.target.name}; use 'tensorop'")
         k_major = [own or sizeof_bits(self.types[0]) == 8 for own in self.k_major]
-        atom = WgmmaAtom(
-            self.instruction[1], *self.types, self.accumulator, self._instruction_math, k_major[0], k_major[1]
-        )
+        gathers = self.types[0] == dtypes.float32 and not k_major[0]
+        types = *self.types, self.accumulator, self._instruction_math
+        atom = WgmmaAtom(self.instruction[1], *types, k_major[0] or gathers, k_major[1])
         if atom.shape != self.instruction:
             raise ConfigError(
                 f"wgmma on {self.types[0]} has no instruction={self.instruction}; "
@@ -225,9 +225,12 @@ class DefaultMmaCore:
                 f"threadblock={self.threadblock} must be a multiple of the {atom.shape} that one wgmma does"
             )
         a, b = (TmaLoader(self.types[i], self._shape(i), k_major[i], self.cluster[1 - i]) for i in (0, 1))
-        warpgroup = WarpgroupMma(
-            self.warp, atom, MatrixDescriptor(a.tile, a.k_major), MatrixDescriptor(b.tile, b.k_major)
-        )
+        gather = None
+        if gathers:  # wgmma lays out its registers of A as mma.sync does
+            like = next(x for x in mma_atoms(*types, self.target) if x.shape == (WARP_ROWS, 8, atom.shape[2]))
+            gather = GatherIterator(a.tile, False, WARP_ROWS, like, 0)
+        descriptors = MatrixDescriptor(a.tile, a.k_major), MatrixDescriptor(b.tile, b.k_major)
+        warpgroup = WarpgroupMma(self.warp, atom, *descriptors, gather)
         if takes_tma(self.types[0], self.k_major, self.stored):
             return MmaWarpSpecialized(a, b, warpgroup, self.stages, self._promotes)
         loaders = self._loader(0, a.tile, a.k_major), self._loader(1, b.tile, b.k_major)

@@ -115,7 +115,7 @@ class MmaWarpSpecialized(Component):
         """The product of the next `k_tiles` stages, of which there is at least one."""
         registers = self.layout.zeros()
         pin_registers(registers)
-        if self.promote or self.stages == 1:
+        if self.promote or self.stages == 1 or self.warpgroup.gather is not None:
             self.consume_in_turn(registers, shared, ring, state, warp, k_tiles)
         else:
             previous = 0

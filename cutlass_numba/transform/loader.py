@@ -191,14 +191,13 @@ class RegisterLoader(TileLoader):
         return tuple(sorted(lines)), tuple(sorted({contiguous for contiguous, _ in self.steps}))
 
     @device_function
-    def start(self, iterator: Any, stage: Pointer) -> Any:
-        size, count = self.access_bytes, words_in(self.access_bytes)
-        accesses = [
-            iterator.access(step[0], step[1] + line, self.block[0])
-            for step in self.steps
-            for line in unroll(self.block[1])
-        ]
-        words, cut = Fragment(np.uint32, count * len(accesses)), 0
+    def accesses(self, iterator: Any) -> Any:
+        places = [(step[0], step[1] + line) for step in self.steps for line in unroll(self.block[1])]
+        return [iterator.access(*place, self.block[0]) for place in places]
+
+    @device_function
+    def load_at_the_edge(self, iterator: Any, words: Fragment) -> None:
+        size, count, accesses, cut = self.access_bytes, words_in(self.access_bytes), self.accesses(iterator), 0
         for i, (source, valid_bytes) in enumerate(accesses):
             words[i * count : (i + 1) * count] = global_load(source, size, valid_bytes == size)
             cut |= valid_bytes % size
@@ -209,6 +208,16 @@ class RegisterLoader(TileLoader):
             filler = pack([self.padding], self.dtype)
             for i in unroll(len(words)):
                 words[i] = select(4 * (i % count) < accesses[i // count][1], words[i], filler[i % len(filler)])
+
+    @device_function
+    def start(self, iterator: Any, stage: Pointer) -> Any:
+        count, (lines, places) = words_in(self.access_bytes), self.patch_steps
+        words = Fragment(np.uint32, count * len(self.steps) * self.block[1])
+        if hasattr(iterator, "covers") and iterator.covers(places[-1] + self.block[0], lines[-1] + 1):
+            for i, (source, _) in enumerate(self.accesses(iterator)):
+                words[i * count : (i + 1) * count] = global_load(source, self.access_bytes)
+        else:
+            self.load_at_the_edge(iterator, words)
         pending: Any = words
         if self.becomes is not None:
             operand, left = iterator.operand, (iterator.strided_left, iterator.contiguous_left)

@@ -2,7 +2,8 @@
 
 A loader asks two things of an iterator, so any object that offers them can stand in for these:
 `access(contiguous, strided, elements)` gives the address and the readable bytes of a run of elements, counted from
-the thread's own origin in the current tile, and `advance()` moves to the next tile.
+the thread's own origin in the current tile, and `advance()` moves to the next tile. One that also offers `covers`
+spares a loader through registers its guards, away from the operand's edges.
 """
 
 from dataclasses import dataclass
@@ -73,6 +74,11 @@ class PredicatedTileIterator(Component):
         inside = max(0, min(self.contiguous_left - contiguous, elements))
         valid_bytes = select(strided < self.strided_left, bytes_in(inside, self.element_bits), 0)
         return Pointer(dtypes.uint8, self.address + self.distance_bytes(contiguous, strided)), valid_bytes
+
+    @device_function
+    def covers(self, contiguous: int, strided: int) -> Any:
+        """Whether that many elements along each axis, from the thread's origin, are all inside the operand."""
+        return (contiguous <= self.contiguous_left) & (strided <= self.strided_left)
 
     @device_function
     def advance(self) -> None:

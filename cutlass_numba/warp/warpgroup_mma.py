@@ -4,22 +4,29 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from cutlass_numba.arch.warp import WARPGROUP_WARPS, warp_index
 from cutlass_numba.arch.wgmma import WGMMA_M, MatrixDescriptor, WgmmaAtom, wgmma_commit, wgmma_fence
 from cutlass_numba.compiler import Component, Fragment, Pointer, device_function, unroll
 from cutlass_numba.errors import ConfigError
 from cutlass_numba.warp.accumulator import AccumulatorLayout
+from cutlass_numba.warp.multiplicand import GatherIterator
 
 WARP_ROWS = 16  # of every instruction's 64
 
 
 @dataclass(frozen=True)
 class WarpgroupMma(Component):
-    """Multiplies a warpgroup's `shape` (m, n, k)."""
+    """Multiplies a warpgroup's `shape` (m, n, k).
+
+    `gather` is for a tile of A in a layout that `wgmma` cannot read: each warp then loads its 16 rows to registers,
+    and must wait for one product before it starts the next.
+    """
 
     shape: tuple[int, int, int]
     atom: WgmmaAtom
     a: MatrixDescriptor
     b: MatrixDescriptor
+    gather: GatherIterator | None = None
 
     def __post_init__(self) -> None:
         if any(extent % step for extent, step in zip(self.shape, self.atom.shape, strict=True)):
@@ -45,11 +52,21 @@ class WarpgroupMma(Component):
         return AccumulatorLayout(atom.accumulator, atom.c_dtype, shape, (8, 8), (WARP_ROWS, WGMMA_M), atom, steps)
 
     @device_function
+    def operand_a(self, a: Pointer, m: int, k: int) -> Any:
+        if self.gather is None:
+            return self.a(a, m, k)
+        origin = self.gather.origin(warp_index() % WARPGROUP_WARPS * WARP_ROWS, 0)
+        return self.gather.load(a.offset_bytes(self.a.distance_bytes(m, 0)), origin, k)
+
+    @device_function
     def multiply(self, registers: Fragment, a: Pointer, b: Pointer, accumulate: Any = True) -> None:
         """Starts the whole product as one group of instructions, for `wgmma_wait` to wait on."""
-        count = self.atom.c_registers
+        count, steps = self.atom.c_registers, unroll(0, self.shape[2], self.atom.shape[2])
+        operands = [[self.operand_a(a, m, k) for m in unroll(0, self.shape[0], WGMMA_M)] for k in steps]
         wgmma_fence()
-        for k in unroll(0, self.shape[2], self.atom.shape[2]):
+        for k, own in zip(steps, operands, strict=True):
             for i, (m, n) in enumerate(self.corners):
-                self.atom(registers[i * count : (i + 1) * count], self.a(a, m, k), self.b(b, n, k), k > 0 or accumulate)
+                self.atom(
+                    registers[i * count : (i + 1) * count], own[m // WGMMA_M], self.b(b, n, k), k > 0 or accumulate
+                )
         wgmma_commit()

@@ -152,3 +152,25 @@ def test_a_soak_of_100000_mixed_calls_on_four_threads_is_right_with_flat_memory(
     streams = [torch.cuda.Stream() for _ in range(4)]
     warm, after = memory_after(5_000), memory_after(25_000)
     assert after[0] <= warm[0] and after[1] <= warm[1] and after[2] <= warm[2] + (32 << 20), (warm, after)
+
+
+@pytest.mark.parametrize("planned", [False, True])
+def test_a_repeated_call_still_sees_all_that_may_differ_between_like_tensors(torch, planned):
+    def random():
+        return torch.randint(-3, 4, (64, 64), device="cuda").float()
+
+    call = cn.plan(random(), random(), config=SPLIT) if planned else cn.gemm
+    for _ in range(3):
+        a, b, out = random(), random(), random()
+        expected, version = a @ b, out._version
+        assert torch.equal(call(a, b), expected)
+        assert call(a, b, out=out) is out and torch.equal(out, expected) and out._version > version
+        assert torch.equal(call(a, torch._neg_view(b)), -expected)
+        assert torch.equal(call(a, b, alpha=2), 2 * expected)
+        with torch.no_grad():
+            assert not call(a.clone().requires_grad_(), b).requires_grad
+        assert call(a.clone().requires_grad_(), b).requires_grad
+        assert torch.equal(call(a, b, out=a), expected)
+    with cn.emulator.profile() as report:
+        cn.gemm(a, b)
+    assert report.launches

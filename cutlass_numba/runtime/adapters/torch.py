@@ -83,6 +83,16 @@ class Torch(Framework):
             )
         return Array(pointer, shape, strides, dtype, device, obj, True, self, name, None, False, None, tracked)
 
+    def glance(self, obj: Any) -> tuple[int, Any]:
+        try:
+            pointer, dtype = obj.data_ptr(), obj.dtype
+            if not pointer or obj.is_neg() or (dtype.is_complex and obj.is_conj()):
+                return 0, None
+            tracked = obj.requires_grad and self._torch.is_grad_enabled()
+            return pointer, (obj.shape, obj.stride(), dtype, obj.get_device(), tracked, pointer & 15)
+        except RuntimeError:  # sparse, nested or wrapped
+            return 0, None
+
     def _refusal(self, tensor: Any, name: str) -> DTypeError:
         if tensor.dtype not in self._ours:
             element_type(tensor.dtype, name)
@@ -113,9 +123,9 @@ class Torch(Framework):
         cuda = self._torch.cuda
         return cuda.stream(cuda.ExternalStream(stream, device) if stream > 1 else cuda.default_stream(device))
 
-    def mark_written(self, array: Array) -> None:
+    def mark_written(self, obj: Any) -> None:
         # Autograd then refuses a backward pass that needed the old values.
-        self._torch.autograd.graph.increment_version(array.source)
+        self._torch.autograd.graph.increment_version(obj)
 
     def with_gradient(self, *call: Any) -> Any:
         return importlib.import_module("cutlass_numba.torch.autograd").with_gradient(*call)
