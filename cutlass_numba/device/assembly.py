@@ -87,9 +87,15 @@ class Hierarchy:
         return int(self.mainloop.layout.words * (2 if self.is_wgmma and self.mainloop.promote else 1))
 
     @property
+    def transformed_registers(self) -> int:
+        """Those in which a prologue leaves a tile of A for `wgmma`."""
+        (m, _, k), is_mixed = self.config.warp, self.uses_tma and self.stored[0] is not None
+        return int(m * k // (2 * WARPGROUP_WARPS * WARP_THREADS)) * is_mixed
+
+    @property
     def trades_registers(self) -> bool:
         plain = registers_per_thread(self.mainloop.threads + WARP_THREADS)
-        is_tight = self.accumulator_registers + 1.5 * WORKING_REGISTERS > plain
+        is_tight = self.accumulator_registers + self.transformed_registers + 1.5 * WORKING_REGISTERS > plain
         return self.uses_tma and self.warps // WARPGROUP_WARPS in REGISTER_SPLITS and is_tight
 
     @property
@@ -111,7 +117,8 @@ class Hierarchy:
         """With as many buffers as shared memory has room for; None where this path cannot serve."""
         if not self.uses_tma or self.config.cluster[2] > 1 or dtype.itemsize > 4:
             return None
-        spare = max(0, self.registers - self.mainloop.layout.words - WORKING_REGISTERS) * (not self.mainloop.promote)
+        taken = self.mainloop.layout.words + self.transformed_registers + WORKING_REGISTERS
+        spare = max(0, self.registers - taken) * (not self.mainloop.promote)
         epilogue = TmaEpilogue(self.mainloop.layout, self.warps, dtype, 1, min(spare, 72))
         if epilogue.tile.panel_bytes < 16:
             return None
@@ -135,7 +142,11 @@ class Hierarchy:
         """How many blocks the assembler should leave room for on a multiprocessor, at no risk of spills."""
         if self.trades_registers:
             return 1
-        need = self.accumulator_registers + WORKING_REGISTERS + (16 if self.uses_tma else self.operand_registers)
+        need = (
+            self.accumulator_registers
+            + WORKING_REGISTERS
+            + (16 + self.transformed_registers if self.uses_tma else self.operand_registers)
+        )
         fitting = [
             n for n in (2, 3, 4) if registers_per_thread(n * kernel.threads) >= need and n * kernel.threads <= 1024
         ]
@@ -183,7 +194,7 @@ class Hierarchy:
                 f"and a block has at most {MAX_THREADS}; use a larger warp tile"
             )
         # wgmma cannot spill its accumulators. The other instructions can, and are then only slow.
-        most = self.registers - 24 if self.is_wgmma else 2 * MAX_REGISTERS
+        most = self.registers - 24 - self.transformed_registers if self.is_wgmma else 2 * MAX_REGISTERS
         if self.accumulator_registers > most:
             raise ConfigError(
                 f"warp={config.warp} needs {self.accumulator_registers} registers in each thread for its accumulators, "

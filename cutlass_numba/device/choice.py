@@ -13,7 +13,7 @@ from cutlass_numba.arch.wmma import wmma_atoms
 from cutlass_numba.device.arithmetic import Arithmetic
 from cutlass_numba.device.assembly import Hierarchy, Machine
 from cutlass_numba.device.config import GemmConfig, Shape
-from cutlass_numba.device.cost import Tiling, Workload, estimate, repack_cycles, usable_multiprocessors
+from cutlass_numba.device.cost import Tiling, Workload, estimate, repack_cycles, resident_blocks, usable_multiprocessors
 from cutlass_numba.dtypes import sizeof_bits
 from cutlass_numba.errors import ConfigError
 from cutlass_numba.kernel.scheduler import ceil_div
@@ -32,6 +32,7 @@ TILES = {
     "wmma": ((64, 64), (128, 128)),
     "simt": ((64, 64), (32, 32), (64, 128), (128, 128)),
 }
+MIXED_TILES = (*product((64, 128, 256), (16, 32, 64)), (128, 128), (128, 256))  # with a prologue on wgmma
 CLUSTERS = ((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8))
 MAX_STAGES = {"wgmma": 8, "tensorop": 4, "wmma": 3, "simt": 3}
 _READ_IN_ANY_LAYOUT = (dtypes.float16, dtypes.bfloat16, dtypes.int8, dtypes.uint8)  # by wgmma, with no repack
@@ -85,6 +86,8 @@ def tile_k(op_class: str, work: Workload, tile: tuple[int, int], machine: Machin
     bits = sizeof_bits(work.arithmetic.a)
     if op_class == "simt":
         return 32 if bits == 8 else 8 if bits > 32 or (min(tile) > 64 and bits < 32) else 16
+    if op_class == "wgmma" and work.is_mixed and tile[1] <= 64 and sizeof_bits(work.stored[0]) == 4:
+        return 128
     blocks = 2 if prod(tile) <= 128 * 128 else 1  # so that 8 warps share a multiprocessor
     is_roomy = machine.target.has_cp_async and machine.shared_bytes >= blocks * 3 * sum(tile) * 128
     is_long = is_roomy and work.stored == (None, None) and (bits == 16 or (bits < 16 and all(work.k_major)))
@@ -97,7 +100,7 @@ def _threadblocks(op_class: str, work: Workload, given: GemmConfig, machine: Mac
     if given.warp is not None:
         m, n, k = given.warp
         return [(m * i, n * j, k) for i, j in ((2, 2), (2, 1), (1, 2), (1, 1), (2, 4))]
-    tiles = TILES[op_class]
+    tiles = MIXED_TILES if op_class == "wgmma" and work.is_mixed else TILES[op_class]
     if op_class == "wgmma" and given.instruction is not None:
         tiles = ((WGMMA_M, given.instruction[1]), (2 * WGMMA_M, given.instruction[1]))
     elif (
@@ -118,7 +121,7 @@ def _warp(op_class: str, work: Workload, threadblock: Shape, given: GemmConfig) 
     m, n, k = threadblock
     if op_class == "wgmma":
         n = n if n <= WGMMA_MAX_N else n // ceil_div(n, WGMMA_MAX_N)
-        return (m // 2 if m % 128 == 0 and m > 128 else WGMMA_M), n, k
+        return (m // 2 if m % 128 == 0 and m > 128 and not (work.is_mixed and n <= 64) else WGMMA_M), n, k
     is_small = op_class == "simt" and work.arithmetic.a != dtypes.float32
     most = (8192 if is_small else 16384) // max(4, work.arithmetic.accumulator.itemsize)
     least = (
@@ -155,11 +158,14 @@ def _instruction(op_class: str, work: Workload, warp: Shape, target: Target) -> 
     return next((shape for shape in fitting if 2 * shape[2] <= warp[2]), (fitting or shapes)[0])
 
 
-def _splits(work: Workload, threadblock: Shape, cluster: Shape, given: GemmConfig, machine: Machine) -> list[int]:
+def _splits(
+    op_class: str, work: Workload, threadblock: Shape, cluster: Shape, given: GemmConfig, machine: Machine
+) -> list[int]:
     if given.split_k is not None or given.split_k_mode == "stream_k":
         return [given.split_k or 1]
     m, n, k = (side * count for side, count in zip(threadblock, cluster, strict=True))
     clusters = usable_multiprocessors(machine.multiprocessors, prod(cluster)) // prod(cluster)
+    clusters *= resident_blocks(work, op_class, threadblock)
     most = min(clusters // (work.batch * ceil_div(work.m, m) * ceil_div(work.n, n)), work.k // (4 * k))
     return [1, *sorted({count for count in (most // 2, most) if count > 1})]
 
@@ -174,7 +180,7 @@ def _tilings(op_class: str, work: Workload, given: GemmConfig, machine: Machine)
         if given.cluster is None and cluster[2] > 1 and work.k < 2 * cluster[2] * threadblock[2]:
             continue
         warp = given.warp or _warp(op_class, work, threadblock, given)
-        for split_k in _splits(work, threadblock, cluster, given, machine):
+        for split_k in _splits(op_class, work, threadblock, cluster, given, machine):
             yield Tiling(op_class, threadblock, warp, cluster, split_k, given.split_k_mode or "parallel")
 
 
@@ -198,7 +204,7 @@ def _stages(hierarchy: Hierarchy) -> int:
     """As many as help and fit, given the hierarchy with two."""
     loop, config, machine = hierarchy.mainloop, hierarchy.config, hierarchy.machine
     most, stage_bytes, room = MAX_STAGES.get(config.op_class, 2), loop.stage.stride_bytes, machine.shared_bytes
-    if any(dtype is not None for dtype in hierarchy.stored) or (hierarchy.is_wgmma and not hierarchy.uses_tma):
+    if not hierarchy.uses_tma and (hierarchy.is_wgmma or any(dtype is not None for dtype in hierarchy.stored)):
         most = 2
     elif hierarchy.is_wgmma:
         room -= 256 + hierarchy.staged_epilogue().shared_bytes * (config.cluster[2] == 1)
@@ -221,7 +227,7 @@ def hierarchies(work: Workload, given: GemmConfig, machine: Machine) -> Iterator
         is_thin = (work.n if work.is_column_major else work.m) < 2 * WGMMA_M
         saves_a_repack = work.arithmetic.a == dtypes.float32 and work.k_major[0] != work.k_major[1]
         is_free = given.swap_operands is given.threadblock is given.warp is None
-        if op_class == "wgmma" and is_free and (is_thin or saves_a_repack):
+        if op_class == "wgmma" and is_free and (is_thin or saves_a_repack or work.stored != (None, None)):
             orders.append(not orders[0])
         ranked = []
         for swaps in orders:

@@ -33,6 +33,11 @@ class Workload(NamedTuple):
         return takes_tma(self.arithmetic.a, self.k_major, self.stored)
 
     @property
+    def is_mixed(self) -> bool:
+        """Whether `wgmma` would run a prologue in the registers of A."""
+        return self.suits_tma and self.stored[0] is not None
+
+    @property
     def transposed(self) -> "Workload":
         old = self.arithmetic
         arithmetic = Arithmetic(old.b, old.a, old.accumulator, old.math, old.default_output)
@@ -75,6 +80,9 @@ class Rates(NamedTuple):
     second_launch: float = 1200.0
     partial_bytes: float = 20.0  # that it reads, for each multiprocessor
     each_slice: float = 96.0  # that it adds
+    prologue_element: float = 0.06  # for each element that a prologue changes
+    transposed_element: float = 0.04  # for each byte that prmt turns
+    register_step: float = 1200.0  # the least that one tile of K takes when a prologue's loads pass through registers
     overlap: float = 3.0  # the power in the norm that joins limits which partly hide each other
     memory_overlap: float = 3.1  # the same, for device memory and all the rest
 
@@ -98,6 +106,24 @@ def multiply_cycles(work: Workload, tiling: Tiling, rates: Rates) -> float:
     else:
         cycles = m * n * k / (128 if bits == 64 else 1300 * 16 / bits) + shared_cycles / 2
     return cycles * max(1, 4 * warp_m * warp_n / (m * n))  # fewer than 4 warps leave cores idle
+
+
+def loader_cycles(work: Workload, tiling: Tiling, rates: Rates) -> float:
+    """For what the threads do to one tile of K before it can be multiplied."""
+    (m, n, k), cycles = tiling.threadblock, 0.0
+    for side, stored, k_major in zip((m, n), work.stored, work.k_major, strict=True):
+        cycles += side * k * rates.prologue_element * (stored is not None)
+        cycles += side * k * rates.transposed_element * (sizeof_bits(work.arithmetic.a) == 8 and not k_major)
+    if tiling.op_class == "wgmma" and work.is_mixed:  # a warpgroup waits for its product, and only others fill the gap
+        return cycles * (1 + tiling.warp[0] / m)
+    return cycles * (1 if work.stored == (None, None) else 2)
+
+
+def resident_blocks(work: Workload, op_class: str, tile: Shape) -> int:
+    """How many are counted on to share a multiprocessor, to hide each other's loads through registers."""
+    if work.stored == (None, None) or (op_class == "wgmma" and work.is_mixed):
+        return 1
+    return max(1, min(4, 32768 // (tile[0] * tile[1])))
 
 
 def repack_cycles(work: Workload, adapted: Workload, multiprocessors: int, rates: Rates = RATES) -> float:
@@ -124,15 +150,20 @@ def estimate(work: Workload, tiling: Tiling, multiprocessors: int, rates: Rates 
 
     tiles = work.batch * ceil_div(work.m, m * down) * ceil_div(work.n, n * across) * down * across
     blocks, slots = tiles * deep * tiling.split_k, usable_multiprocessors(multiprocessors, down * across * deep)
+    together = min(resident_blocks(work, tiling.op_class, tiling.threadblock), ceil_div(blocks, slots))
     waves, busy = ceil_div(blocks, slots), min(blocks, slots)
     steps = ceil_div(ceil_div(work.k, k), deep * tiling.split_k)
 
+    bits_a, bits_b = (bits if dtype is None else sizeof_bits(dtype) for dtype in work.stored)
     rows, columns = min(m, work.m), min(n, work.n)
     in_step = min(rates.neighbours, ceil_div(work.m, m)) if waves == 1 else 1  # later, blocks drift apart
     sharers = max(down, in_step)
-    l2_cycles = (rows / across + columns / sharers) * k * bits / 8 * busy / multiprocessors / rates.l2_bytes
+    l2_cycles = (rows * bits_a / across + columns * bits_b / sharers) * k / 8 * busy / multiprocessors / rates.l2_bytes
     port_cycles = (m - rows + n - columns) * rates.absent_line
-    step = _join(rates.overlap, multiply_cycles(work, tiling, rates), l2_cycles, port_cycles, rates.step)
+    has_slow_loads = work.stored != (None, None) and not (is_wgmma and work.is_mixed)
+    least = rates.register_step / together if has_slow_loads else rates.step
+    busy_cycles = multiply_cycles(work, tiling, rates) + loader_cycles(work, tiling, rates)
+    step = _join(rates.overlap, busy_cycles, l2_cycles, port_cycles, least)
 
     tile_bytes = m * n * (accumulator_bytes if tiling.split_k > 1 else work.output_bytes)
     if is_wgmma and deep == 1 and not work.is_column_major and (work.is_output_aligned or tiling.split_k > 1):
@@ -144,7 +175,7 @@ def estimate(work: Workload, tiling: Tiling, multiprocessors: int, rates: Rates 
     body = waves * (steps * step + store + rates.tile)
 
     result = work.batch * work.m * work.n
-    traffic = work.batch * (work.m + work.n) * work.k * bits / 8 + result * work.output_bytes
+    traffic = work.batch * (work.m * bits_a + work.n * bits_b) * work.k / 8 + result * work.output_bytes
     memory_cycles = traffic / (rates.memory_bytes * multiprocessors) + store
     cycles = _join(rates.memory_overlap, body, memory_cycles) + last + rates.multicast * (down * across > 1)
     if tiling.split_k > 1:

@@ -9,15 +9,16 @@ from cutlass_numba import dtypes
 from cutlass_numba.arch.divide import FastDivmod
 from cutlass_numba.compiler import Parameter, Pointer, TensorMapParameter
 from cutlass_numba.device.problem import MAX_EXTENT
-from cutlass_numba.device.view import ALIGNMENT, Scalar, Shape, View
+from cutlass_numba.device.view import ALIGNMENT, Scalar, Shape, View, spacing
 from cutlass_numba.dtypes import DType
 from cutlass_numba.layout.swizzle import SwizzledTile
 from cutlass_numba.runtime import Slot, TensorMap
+from cutlass_numba.threadblock.mma_mixed_input import PAIR_PERIOD
 from cutlass_numba.threadblock.storage import round_up
 from cutlass_numba.transform.prologue import Prologue
 from cutlass_numba.transform.tensor import GlobalTensor
 from cutlass_numba.transform.tile_iterator import GlobalOperand
-from cutlass_numba.transform.tma_loader import TmaTensor
+from cutlass_numba.transform.tma_loader import TmaTensor, TransformedTmaTensor
 
 MAX_TMA_STRIDE_BYTES = 2**40
 _BY_SIZE = {1: dtypes.uint8, 2: dtypes.uint16, 4: dtypes.uint32, 8: dtypes.uint64}  # TMA only moves the bits
@@ -45,7 +46,7 @@ def _pitch_bytes(view: View, shape: Shape) -> int:
 
 def _batch_axis(view: View, shape: Shape) -> tuple[int, int, list[int]]:
     """One axis that every batch index lands on: its extent, its stride in bytes, and the steps along it."""
-    strides = [stride * view.dtype.itemsize for stride in view.strides[:-2]]
+    strides = [stride * view.bits // 8 for stride in view.strides[:-2]]
     unit = gcd(*strides) or ALIGNMENT
     steps = [stride // unit for stride in strides]
     return 1 + sum(step * (n - 1) for step, n in zip(steps, shape[:-2], strict=True)), unit, steps
@@ -64,7 +65,7 @@ def obstacle(view: View, shape: Shape, loader: Any) -> str | None:
         return "its lines end in the middle of a byte"
     if loader is None:
         extent, unit, steps = _batch_axis(view, shape)
-        if _pitch_bytes(view, shape) < shape[-1] * view.dtype.itemsize or min(steps, default=0) < 0:
+        if _pitch_bytes(view, shape) < shape[-1] * view.bits // 8 or min(steps, default=0) < 0:
             return "TMA cannot follow lines that run backwards or overlap"
         if max(_pitch_bytes(view, shape), unit) >= MAX_TMA_STRIDE_BYTES or extent > MAX_EXTENT:
             return "its strides are beyond TMA's range"
@@ -86,24 +87,39 @@ def operand_argument(view: View, shape: Shape, run: int, conjugates: bool) -> Gl
     group = (
         (view.groups[-1].size, int64(view.strides[-1] * view.bits // 8)) if view.groups and view.groups[-1] else None
     )
-    prologue = None
-    if view.fused:
-        inputs = [
-            tensor_argument(x, shape, run, is_source=True) if isinstance(x, View) else x and scalar_argument(x)
-            for x in view.fused.inputs
-        ]
-        prologue = Prologue(view.fused.program, tuple(inputs), view.fused.rounded, conjugates)
+    prologue = _prologue(view, shape, run, conjugates) if view.fused else None
     return GlobalOperand(pointer(view, dtypes.uint8), int64(_pitch_bytes(view, shape)), batch, group, prologue)
+
+
+def _prologue(view: Any, shape: Shape, run: int, conjugates: bool = False) -> Prologue:
+    inputs = [
+        tensor_argument(x, shape, run, is_source=True) if isinstance(x, View) else x and scalar_argument(x)
+        for x in view.fused.inputs
+    ]
+    return Prologue(view.fused.program, tuple(inputs), view.fused.rounded, conjugates)
+
+
+def _span(source: Any, tile_k: int) -> int:
+    group = source.groups[-1] if isinstance(source, View) and source.groups else None
+    span = gcd(group.size, tile_k) if group and group.inner == 0 else 1
+    return span if span % PAIR_PERIOD == 0 else 1
+
+
+def with_prologue(stored: TmaTensor, view: Any, shape: Shape, tile_k: int) -> TransformedTmaTensor:
+    """`view` and `shape` are (*batch, M or N, K), however the operand is stored."""
+    extent, spans = tuple(map(int32, shape[-2:])), tuple(_span(x, tile_k) for x in view.fused.inputs)
+    return TransformedTmaTensor(stored.tensor_map, stored.batch_steps, extent, _prologue(view, shape, 1), spans)
 
 
 def tma_argument(view: View, shape: Shape, box: tuple[int, int], tile: SwizzledTile) -> TmaTensor:
     """For TMA, which moves a `box` at a time to or from `tile`. The last axis is the contiguous one."""
-    extents, strides, steps = [shape[-1], shape[-2]], [_pitch_bytes(view, shape)], list[int]()
+    each = spacing(view.dtype)  # TMA moves narrower elements as bytes
+    extents, strides, steps = [-(-shape[-1] // each), shape[-2]], [_pitch_bytes(view, shape)], list[int]()
     if len(shape) > 2:
         extent, unit, steps = _batch_axis(view, shape)
         extents, strides = [*extents, extent], [*strides, unit]
     address, swizzle_bytes = Slot(view.slot, view.offset_bytes), tile.panel_bytes * (tile.panel_bytes > ALIGNMENT)
-    sides = (*box, 1)[: len(extents)]
+    sides = (box[0] // each, box[1], 1)[: len(extents)]
     tensor_map = TensorMap(_BY_SIZE[view.dtype.itemsize], address, tuple(extents), tuple(strides), sides, swizzle_bytes)
     return TmaTensor(TensorMapParameter(tensor_map), tuple(map(int32, steps)))
 

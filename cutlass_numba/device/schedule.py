@@ -103,7 +103,9 @@ class Schedule(Launches):
             strides = [stride * (n > 1) for stride, n in zip(packed.strides, shape[:-2], strict=False)]
             view = replace(packed, strides=(*strides, *packed.strides[-2:]), fused=view.fused)
         if self.hierarchy.uses_tma:
-            return operands.tma_argument(view, shape, loader.box, loader.tile)
+            stored = operands.tma_argument(view, shape, loader.box, loader.tile)
+            upright, whole = view if k_major else view.transposed, (*problem.batch, mn, problem.k)
+            return operands.with_prologue(stored, upright, whole, loader.shape[1]) if view.fused else stored
         return operands.operand_argument(view, (*problem.batch, *extent), loader.block[0], conjugates)
 
     def _tensor(self, view: View, shape: Shape, width: int, is_source: bool) -> Any:

@@ -30,8 +30,9 @@ class Shortcuts:
     def run(self, context: Any, a: Any, b: Any, out: Any) -> Any:
         """The result, or None if the call must go the long way."""
         framework = self.frameworks.get(type(a))
-        if framework is None or self.frameworks.get(type(b)) is not framework:
+        if framework is None or self.frameworks.get(type(b)) != framework:
             return None
+        key_out: Any
         (at_a, key_a), (at_b, key_b), address, key_out = framework.glance(a), framework.glance(b), 0, False
         if out is not None:
             address, key_out = framework.glance(out) if self.frameworks.get(type(out)) is framework else (0, None)

@@ -154,7 +154,7 @@ class Rebinder:
         code, originals = function.__code__, function.__closure__ or ()
         read, assigned, stores_global = _names(code)
         # A function that assigns to a variable must keep the real one.
-        scope = function.__globals__ if stores_global else {"__builtins__": function.__builtins__}
+        scope = function.__globals__ if stores_global else {"__builtins__": function.__builtins__}  # type: ignore[attr-defined]
         cells = tuple(
             cell if name in assigned else CellType() for name, cell in zip(code.co_freevars, originals, strict=True)
         )

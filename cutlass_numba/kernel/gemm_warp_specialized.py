@@ -87,7 +87,7 @@ class GemmWarpSpecialized(Component):
                 place = Place(split.batch(work), work.row + row, work.column + column, warp, rank)
                 own = visitor.above(work.end_row)
                 begun = epilogue.begin(own, place)
-                accumulator = mainloop.consume(stages, ring, state, warp, work.k_tiles)
+                accumulator = mainloop.consume_work(stages, ring, state, warp, a, work)
                 if split.completes(accumulator, work, rank, warp):
                     epilogue.store(stages if self.sums_across_blocks else staging, accumulator, own, place, begun)
             epilogue.drain()

@@ -168,21 +168,6 @@ class _IntegerField(Component):
         return np.int32(word >> self.bits * index & 2**self.bits - 1)
 
 
-_DOT_PRODUCT = inline_ptx("dp4a.u32.u32 $0, $1, $2, $3;", "=r,r,r,r", pure=True)
-
-
-@dataclass(frozen=True)
-class _Nibble(Component):
-    """One mask serves four elements, and `dp4a` picks a byte on other cores than those that shift and convert."""
-
-    bias: int  # 8 turns a signed nibble into an unsigned one
-
-    @device_function
-    def __call__(self, word: Any, index: int) -> Any:
-        spread = (word ^ 0x11111111 * self.bias) >> 4 * (index % 2) & 0x0F0F0F0F
-        return np.int32(_DOT_PRODUCT(spread, 1 << 8 * (index // 2), -self.bias % 2**32))
-
-
 @device_function
 def _read_boolean(word: Any, index: int) -> Any:
     return word & 0xFF << 8 * index != 0
@@ -192,6 +177,4 @@ def _read_boolean(word: Any, index: int) -> Any:
 def _word_reader(dtype: DType, sm: int) -> Callable[..., Any]:
     if is_float(dtype):
         return narrow.decoder(dtype, sm)
-    if sizeof_bits(dtype) == 4:
-        return _Nibble(8 * (dtype in dtypes.SIGNED))
     return _read_boolean if dtype == dtypes.boolean else _IntegerField(sizeof_bits(dtype), dtype in dtypes.SIGNED)

@@ -23,6 +23,7 @@ from cutlass_numba.layout.swizzle import LayoutTile, PaddedTile, SwizzledTile
 from cutlass_numba.target import Target
 from cutlass_numba.thread.mma import Mma, MmaDp4a, MmaHalf2
 from cutlass_numba.threadblock.mma import MmaBase, MmaMultistage, MmaPipelined, MmaSingleStage, warp_counts
+from cutlass_numba.threadblock.mma_mixed_input import MmaMixedInput
 from cutlass_numba.threadblock.mma_warp_specialized import MmaWarpSpecialized
 from cutlass_numba.threadblock.mma_warpgroup import MmaWarpgroupPipelined
 from cutlass_numba.transform.loader import AsyncLoader, RegisterLoader, TileLoader, TransposingLoader
@@ -38,8 +39,10 @@ Shape = tuple[int, int, int]
 
 
 def takes_tma(dtype: DType, k_major: tuple[bool, bool], stored: tuple) -> bool:
-    """Whether `wgmma`'s tiles come by TMA. A prologue, or a transpose of bytes, takes them through registers."""
-    return all(x is None for x in stored) and (sizeof_bits(dtype) != 8 or all(k_major))
+    """Whether `wgmma`'s tiles come by TMA. A transpose of bytes, or most prologues, take them through registers."""
+    if stored[0] is not None and stored[1] is None:
+        return sizeof_bits(dtype) == 16 and sizeof_bits(stored[0]) in (4, 8, 16)
+    return stored[1] is None and (sizeof_bits(dtype) != 8 or all(k_major))
 
 
 def tensor_op_atoms(a: DType, b: DType, accumulator: DType, math: str | None, target: Target) -> tuple[MmaAtom, ...]:
@@ -224,14 +227,17 @@ class DefaultMmaCore:
             raise ConfigError(
                 f"threadblock={self.threadblock} must be a multiple of the {atom.shape} that one wgmma does"
             )
-        a, b = (TmaLoader(self.types[i], self._shape(i), k_major[i], self.cluster[1 - i]) for i in (0, 1))
+        by_tma = takes_tma(self.types[0], self.k_major, self.stored)
+        moved = self.stored[0] if by_tma and self.stored[0] is not None else self.types[0], self.types[1]
+        a, b = (TmaLoader(moved[i], self._shape(i), k_major[i], self.cluster[1 - i]) for i in (0, 1))
         gather = None
         if gathers:  # wgmma lays out its registers of A as mma.sync does
             like = next(x for x in mma_atoms(*types, self.target) if x.shape == (WARP_ROWS, 8, atom.shape[2]))
             gather = GatherIterator(a.tile, False, WARP_ROWS, like, 0)
         descriptors = MatrixDescriptor(a.tile, a.k_major), MatrixDescriptor(b.tile, b.k_major)
         warpgroup = WarpgroupMma(self.warp, atom, *descriptors, gather)
-        if takes_tma(self.types[0], self.k_major, self.stored):
-            return MmaWarpSpecialized(a, b, warpgroup, self.stages, self._promotes)
+        if by_tma:
+            kind = MmaWarpSpecialized if self.stored[0] is None else MmaMixedInput
+            return kind(a, b, warpgroup, self.stages, self._promotes)
         loaders = self._loader(0, a.tile, a.k_major), self._loader(1, b.tile, b.k_major)
         return MmaWarpgroupPipelined(*loaders, warpgroup, self.stages, self._promotes)

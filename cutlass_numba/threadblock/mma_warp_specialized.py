@@ -133,6 +133,13 @@ class MmaWarpSpecialized(Component):
         return Accumulator(self.layout, registers, self.origin_of(warp))
 
     @device_function
+    def consume_work(
+        self, shared: Pointer, ring: TmaPipeline, state: PipelineState, warp: Any, a: Any, work: Any
+    ) -> Accumulator:
+        """The counterpart of `produce`, for a main loop that must know where its tiles of `a` come from."""
+        return self.consume(shared, ring, state, warp, work.k_tiles)
+
+    @device_function
     def consume_in_turn(
         self, registers: Fragment, shared: Pointer, ring: TmaPipeline, state: PipelineState, warp: Any, k_tiles: Any
     ) -> None:

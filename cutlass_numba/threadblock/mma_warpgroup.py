@@ -47,10 +47,10 @@ class MmaWarpgroupPipelined(MmaBase):
         registers = accumulator.registers
         product = self.layout.zeros() if self.promote else registers
         self.finish_copy(self.start_copy(a, b, shared), shared)
+        fence_async_proxy()
         pending, reading = self.start_copy(a, b, shared), 0
         pin_registers(product)
         for _ in rolled(k_tiles):
-            fence_async_proxy()
             cuda.syncthreads()
             from_a, from_b = self.stage.buffers(shared.offset_bytes(reading))
             from_a = from_a.offset_bytes(self.warp.a.distance_bytes(row, 0))
@@ -59,6 +59,7 @@ class MmaWarpgroupPipelined(MmaBase):
             )
             reading = select(reading == (self.stages - 1) * stride, 0, reading + stride)
             self.finish_copy(pending, shared.offset_bytes(reading))
+            fence_async_proxy()  # before the next loads, which it would wait for
             pending = self.start_copy(a, b, shared)
             wgmma_wait(0)
             pin_registers(product)

@@ -28,6 +28,14 @@ class Prologue(Component):
         return tuple([x.fetch(patch) if isinstance(x, GlobalTensor) else None for x in self.inputs])
 
     @device_function
+    def evaluate(self, columns: Any, count: int, dtype: DType) -> Fragment:
+        """The words of `count` elements of `dtype`, given that many values of each input."""
+        values = [self.program(*[column[e] for column in columns])[0] for e in unroll(count)]
+        if self.rounded != dtype or self.conjugates:
+            values = [convert(value, self.rounded) for value in values]
+        return pack([value.conjugate() for value in values] if self.conjugates else values, dtype)
+
+    @device_function
     def apply(self, words: Fragment, types: tuple, fetched: tuple, patch: Patch, i: int, j: int) -> Fragment:
         """Run (i, j), from and to the two `types`. Outside the operand it is zero, whatever the function gives."""
         elements = unpack(words, types[0], patch.width)
@@ -39,10 +47,7 @@ class Prologue(Component):
             else [x] * patch.width
             for x, loads in zip(self.inputs, fetched, strict=True)
         ]
-        values = [self.program(*[column[e] for column in columns])[0] for e in unroll(patch.width)]
-        if self.rounded != types[1] or self.conjugates:
-            values = [convert(value, self.rounded) for value in values]
-        result = pack([value.conjugate() for value in values] if self.conjugates else values, types[1])
+        result = self.evaluate(columns, patch.width, types[1])
         inside = patch.columns_left - patch.column_steps[j]
         if (inside < patch.width) | (patch.row_steps[i] >= patch.rows_left):
             bits = min(inside, patch.width) * sizeof_bits(types[1]) * (patch.row_steps[i] < patch.rows_left)

@@ -28,6 +28,18 @@ class TmaTensor(Component):
 
 
 @dataclass(frozen=True)
+class TransformedTmaTensor(TmaTensor):
+    """One of `extent` (M, K) with a `prologue`, whose arrays are indexed by (*batch, M, K).
+
+    `spans` says for each input along how many elements of K it is known to stay the same: 1, or a multiple of 8.
+    """
+
+    extent: tuple = ()
+    prologue: Any = None
+    spans: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class TmaLoader(Component):
     """Loads a tile of `shape` (M or N, K). Each of the `sharers` blocks that need it loads a part for all of them."""
 
@@ -73,9 +85,10 @@ class TmaLoader(Component):
         """Starts part `share` of the tile at `origin`, (M or N, K), for the blocks in the bit mask `ranks`."""
         first = (origin[1], origin[0]) if self.k_major else origin
         own = (share * self.part[0], 0) if self.shares_by_panels else (0, share * self.part[1])
+        spacing = max(1, 8 // self.tile.element_bits)  # TMA counts narrower elements in bytes
         stage = stage.offset_bytes(self.tile.unswizzled_bytes(own[0], own[1]))
         for contiguous in unroll(0, self.part[0], self.box[0]):
             for strided in unroll(0, self.part[1], self.box[1]):
                 destination = stage.offset_bytes(self.tile.unswizzled_bytes(contiguous, strided))
-                coord = (first[0] + own[0] + contiguous, first[1] + own[1] + strided, *batch)
+                coord = ((first[0] + own[0] + contiguous) // spacing, first[1] + own[1] + strided, *batch)
                 tma_load(destination, source.tensor_map, coord, barrier, ranks if self.sharers > 1 else None)

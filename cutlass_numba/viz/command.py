@@ -53,7 +53,7 @@ def _atom(name: str) -> Any:
     groups = (
         arch.WgmmaAtom(n, *types) for n in range(8, 257, 8) for types in [(dtypes.float16,) * 2 + (dtypes.float32,)]
     )
-    atoms = {atom.opcode: atom for atom in reversed((*arch.MMA_ATOMS, *arch.SCALAR_ATOMS, *groups))}
+    atoms = {atom.opcode: atom for atom in reversed((*arch.MMA_ATOMS, *arch.SCALAR_ATOMS, *groups))}  # type: ignore[attr-defined]
     for opcode in reversed(atoms):
         if set(name.split(".")) <= set(opcode.split(".")):
             return atoms[name if name in atoms else opcode]

@@ -61,12 +61,16 @@ class WarpgroupMma(Component):
     @device_function
     def multiply(self, registers: Fragment, a: Pointer, b: Pointer, accumulate: Any = True) -> None:
         """Starts the whole product as one group of instructions, for `wgmma_wait` to wait on."""
-        count, steps = self.atom.c_registers, unroll(0, self.shape[2], self.atom.shape[2])
-        operands = [[self.operand_a(a, m, k) for m in unroll(0, self.shape[0], WGMMA_M)] for k in steps]
+        rows, steps = unroll(0, self.shape[0], WGMMA_M), unroll(0, self.shape[2], self.atom.shape[2])
+        self.start(registers, [[self.operand_a(a, m, k) for m in rows] for k in steps], b, accumulate)
+
+    @device_function
+    def start(self, registers: Fragment, a: Any, b: Pointer, accumulate: Any = True) -> None:
+        """As `multiply`, given a descriptor or four registers of A for each step along K and each 64 rows."""
+        count = self.atom.c_registers
         wgmma_fence()
-        for k, own in zip(steps, operands, strict=True):
+        for step, own in enumerate(a):
             for i, (m, n) in enumerate(self.corners):
-                self.atom(
-                    registers[i * count : (i + 1) * count], own[m // WGMMA_M], self.b(b, n, k), k > 0 or accumulate
-                )
+                from_b = self.b(b, n, step * self.atom.shape[2])
+                self.atom(registers[i * count : (i + 1) * count], own[m // WGMMA_M], from_b, step > 0 or accumulate)
         wgmma_commit()

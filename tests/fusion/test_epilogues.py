@@ -266,3 +266,25 @@ def test_both_prologues_take_arguments_batches_and_odd_sizes():
         "prologue_b_args": (normal(21),),
     }
     assert_gemm_close(cn.gemm(a, b, **kw), a, b, **kw)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "axis", "extent", "group"),
+    [
+        (cn.uint4, 0, (16, 200, 328), 8),
+        (cn.int4, 1, (9, 192, 256), 128),
+        (np.int8, 0, (9, 70, 99), 3),
+        (np.int8, 1, (20, 80, 160), 32),
+    ],
+    ids=str,
+)
+def test_hopper_dequantises_weights_of_either_layout_in_registers(dtype, axis, extent, group):
+    (m, n, k), rng = extent, np.random.default_rng(0)
+    x, codes = rng.integers(-2, 3, (2, m, k)).astype(np.float16), rng.integers(0, 16, (k, n)) - 8 * (dtype != cn.uint4)
+    divisors, zeros = 2.0 ** rng.integers(0, 3, (k // group, n)).astype(np.float16), rng.integers(0, 3, n, np.int8)
+    weights = codes.astype(dtype, "FC"[axis]) if dtype == np.int8 else cn.pack(codes, dtype, axis=axis)
+    function = lambda w: (w - zeros) / np.repeat(divisors, group, axis=0)  # not a number past the end of K
+    config = cn.GemmConfig(op_class="wgmma", swap_operands=True)
+    plan = cn.plan(x, weights, prologue_b=function, out_dtype=np.float32, config=config)
+    assert "MmaMixedInput" in plan.explain()
+    np.testing.assert_array_equal(plan(x, weights), x.astype(float) @ function(codes))
