@@ -86,8 +86,8 @@ def tile_k(op_class: str, work: Workload, tile: tuple[int, int], machine: Machin
     bits = sizeof_bits(work.arithmetic.a)
     if op_class == "simt":
         return 32 if bits == 8 else 8 if bits > 32 or (min(tile) > 64 and bits < 32) else 16
-    if op_class == "wgmma" and work.is_mixed and tile[1] <= 64 and sizeof_bits(work.stored[0]) == 4:
-        return 128
+    if op_class == "wgmma" and work.is_mixed and tile[1] <= 128:  # long tiles spread the wait at the end of each
+        return 256 if tile[0] <= 128 and tile[1] <= 32 and work.stored[0] in dtypes.SUB_BYTE else 128
     blocks = 2 if prod(tile) <= 128 * 128 else 1  # so that 8 warps share a multiprocessor
     is_roomy = machine.target.has_cp_async and machine.shared_bytes >= blocks * 3 * sum(tile) * 128
     is_long = is_roomy and work.stored == (None, None) and (bits == 16 or (bits < 16 and all(work.k_major)))

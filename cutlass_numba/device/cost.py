@@ -80,7 +80,8 @@ class Rates(NamedTuple):
     second_launch: float = 1200.0
     partial_bytes: float = 20.0  # that it reads, for each multiprocessor
     each_slice: float = 96.0  # that it adds
-    prologue_element: float = 0.06  # for each element that a prologue changes
+    prologue_step: float = 500.0  # for each tile of K, where a warpgroup runs one and waits for its product
+    prologue_element: float = 0.052  # for each element that a prologue changes
     transposed_element: float = 0.04  # for each byte that prmt turns
     register_step: float = 1200.0  # the least that one tile of K takes when a prologue's loads pass through registers
     overlap: float = 3.0  # the power in the norm that joins limits which partly hide each other
@@ -114,8 +115,8 @@ def loader_cycles(work: Workload, tiling: Tiling, rates: Rates) -> float:
     for side, stored, k_major in zip((m, n), work.stored, work.k_major, strict=True):
         cycles += side * k * rates.prologue_element * (stored is not None)
         cycles += side * k * rates.transposed_element * (sizeof_bits(work.arithmetic.a) == 8 and not k_major)
-    if tiling.op_class == "wgmma" and work.is_mixed:  # a warpgroup waits for its product, and only others fill the gap
-        return cycles * (1 + tiling.warp[0] / m)
+    if tiling.op_class == "wgmma" and work.is_mixed:
+        return cycles + rates.prologue_step
     return cycles * (1 if work.stored == (None, None) else 2)
 
 
@@ -163,6 +164,8 @@ def estimate(work: Workload, tiling: Tiling, multiprocessors: int, rates: Rates 
     has_slow_loads = work.stored != (None, None) and not (is_wgmma and work.is_mixed)
     least = rates.register_step / together if has_slow_loads else rates.step
     busy_cycles = multiply_cycles(work, tiling, rates) + loader_cycles(work, tiling, rates)
+    if tiling.op_class == "simt" and blocks <= slots and tiling.warp[0] * tiling.warp[1] >= 64 * 64:
+        busy_cycles *= 1.5  # four warps of that size need a second block to fill their gaps
     step = _join(rates.overlap, busy_cycles, l2_cycles, port_cycles, least)
 
     tile_bytes = m * n * (accumulator_bytes if tiling.split_k > 1 else work.output_bytes)

@@ -57,7 +57,17 @@ class Launches:
     def compile(self, component: Any, arguments: tuple, name: str, min_blocks: int | None = None) -> Any:
         return build(component, arguments, self.target, name=name, max_threads=component.threads, min_blocks=min_blocks)
 
-    def add(self, purpose: str, component: Any, kernel: Any, blocks: int, arguments: tuple, cluster: int = 1) -> Step:
+    def add(
+        self,
+        purpose: str,
+        component: Any,
+        kernel: Any,
+        blocks: int,
+        arguments: tuple,
+        cluster: int = 1,
+        early: bool = True,
+    ) -> Step:
+        """With `early`, its blocks may start before the launch ahead of it has ended."""
         if blocks > MAX_EXTENT:
             raise ShapeError(f"this GEMM takes {blocks} blocks, and a launch has at most {MAX_EXTENT}; split the batch")
         launch = self.backend.prepare(
@@ -67,7 +77,7 @@ class Launches:
             arguments,
             cluster=(cluster, 1, 1),
             shared_bytes=component.shared_bytes,
-            overlap=self.target.has_clusters,
+            overlap=early and self.target.has_clusters,
         )
         self.steps.append(Step(purpose, component, kernel, blocks, cluster, arguments, launch))
         return self.steps[-1]

@@ -24,6 +24,7 @@ from cutlass_numba.numeric import widened
 from cutlass_numba.threadblock.storage import round_up
 
 LINE_BYTES = 128  # repacked lines start on cache lines
+BRIEF_MULTIPLY = 2**25  # multiply-adds: up to here, a launch's own cost matters more than where its blocks land
 LARGE_OUTPUT = 2**20  # elements: from here on, a kernel of its own for runs of 2 is worth its compile
 
 
@@ -233,7 +234,9 @@ class Schedule(Launches):
                 self.reserve(slots * warps * SerialSplit.slot_bytes(hierarchy.mainloop.layout)),
             )
         final = arguments(resident if streams else workers, *offsets)
-        self.main = self.add("multiply", gemm, kernel, workers * grid.blocks, final, grid.blocks)
+        # Blocks that start early crowd onto whichever multiprocessors come free first, unless each fills one.
+        early = hierarchy.uses_tma or prod(batch) * prod(extent) <= BRIEF_MULTIPLY
+        self.main = self.add("multiply", gemm, kernel, workers * grid.blocks, final, grid.blocks, early)
 
     def _reduce(self, problem: Problem, partials: View, parts: int, purpose: str) -> None:
         width = self._width(problem.outputs, problem.output_shape)

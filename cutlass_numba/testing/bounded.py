@@ -233,7 +233,7 @@ class Bounded(NDArrayOperatorsMixin):
         if name == "matmul":
             from cutlass_numba.testing.product import product_of  # which is built on this module
 
-            return product_of(*map(Bounded.of, inputs))
+            return product_of(Bounded.of(inputs[0]), Bounded.of(inputs[1]))
         if method != "__call__" or ufunc.signature or ufunc.nout != 1:
             raise CompileError(f"np.{name}.{method} is not element-wise, so it cannot be fused; apply it to the result")
         is_exact = name in _EXACT or (name == "absolute" and not is_complex(self.dtype))

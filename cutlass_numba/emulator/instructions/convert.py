@@ -59,6 +59,9 @@ def _converter(op: Opcode, source: str, to: str) -> Callable[[Array], Array]:
         if "relu" in op:
             x = np.where(x <= 0, 0, x)
         bits = floats.encode(x, to, mode, "satfinite" in op)
+        if source == "f64" and to == "f16" and (nan := np.isnan(x)).any():  # it keeps its sign and its payload's top
+            wide = x[nan].view(np.uint64)
+            bits[nan] = wide >> 48 & 0x8000 | 0x7E00 | wide >> 42 & 0x3FF
         return floats.flush(bits.view(np.float32), "f32") if "ftz" in op and to == "f32" else bits
 
     return convert

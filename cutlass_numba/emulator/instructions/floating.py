@@ -63,7 +63,9 @@ def _arithmetic(op: Opcode) -> Formula:
     if _is_native(op):
         return Formula(function, op.type, (op.type, op.type))
     if op.type == "f64":
-        return Formula(lambda a, b: floats.exactly(function, mode, function(a, b), a, b), "f64", ("f64", "f64"))
+        # Rounding down, x - x is -0: the negative of what the negated operands give.
+        nearest = (lambda a, b: -function(-a, -b)) if mode == "rm" and op.name in ("add", "sub") else function
+        return Formula(lambda a, b: floats.exactly(function, mode, nearest(a, b), a, b), "f64", ("f64", "f64"))
     if op.name in ("add", "sub"):
         return _in_float64(op, lambda a, b: floats.odd_sum(a, b if op.name == "add" else -b, mode), 2)
     return _in_float64(op, function, 2)  # a product is exact in float64, and a quotient is never near enough to a tie
@@ -75,7 +77,11 @@ def _fused(op: Opcode) -> Formula:
     if _is_native(op):
         return Formula(floats.fma32 if op.type == "f32" else floats.fma64, op.type, (op.type,) * 3)
     if op.type == "f64":
-        exact = lambda a, b, c: floats.exactly(lambda x, y, z: x * y + z, mode, floats.fma64(a, b, c), a, b, c)  # noqa: E731
+
+        def exact(a: Array, b: Array, c: Array) -> Array:
+            nearest = -floats.fma64(-a, b, -c) if mode == "rm" else floats.fma64(a, b, c)
+            return floats.exactly(lambda x, y, z: x * y + z, mode, nearest, a, b, c)
+
         return Formula(exact, "f64", ("f64",) * 3)
     return _in_float64(op, lambda a, b, c: floats.odd_sum(a * b, c, mode), 3)
 

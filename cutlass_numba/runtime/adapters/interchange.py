@@ -26,7 +26,7 @@ class _Protocol(Framework):
 
 class DLPack(_Protocol):
     def claims(self, obj: Any) -> bool:
-        return hasattr(type(obj), "__dlpack__") and hasattr(obj, "__dlpack_device__")
+        return hasattr(obj, "__dlpack__") and hasattr(obj, "__dlpack_device__")
 
     def describe(self, obj: Any, name: str) -> Array:
         kind, ordinal = obj.__dlpack_device__()
