@@ -35,7 +35,7 @@ class Shortcuts:
         key_out: Any
         (at_a, key_a), (at_b, key_b), address, key_out = framework.glance(a), framework.glance(b), 0, False
         if out is not None:
-            address, key_out = framework.glance(out) if self.frameworks.get(type(out)) is framework else (0, None)
+            address, key_out = framework.glance(out) if self.frameworks.get(type(out)) == framework else (0, None)
         repeat = self.repeats.get((context, key_a, key_b, key_out))
         if repeat is None:
             return None

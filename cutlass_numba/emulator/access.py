@@ -70,7 +70,7 @@ def count(w: Wave, site: Instruction, memory: Memory, offset: Array, lanes: Arra
     if memory is w.shared:
         w.report.count_shared(site, offset, lanes, size)
     elif memory is w.memory and ".param" not in site.opcode and ".const" not in site.opcode:
-        w.report.count_global(site, offset, lanes)
+        w.report.count_global(site, w.memory.as_allocated(offset), lanes)
 
 
 def load(w: Wave, site: Instruction, space: str, address: Array, lanes: Array, size: int) -> Array:

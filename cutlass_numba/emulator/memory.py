@@ -99,6 +99,12 @@ class GlobalMemory(Memory):
         interface = {"data": (self.base, False), "shape": (size,), "typestr": "|u1", "version": 3}
         super().__init__(np.asarray(SimpleNamespace(__array_interface__=interface)))
 
+    def as_allocated(self, offset: Array) -> Array:
+        """Offsets as if each array had memory of its own on a GPU, as the host aligns only to 16 bytes."""
+        starts = np.array(self.readable.starts)
+        which = np.searchsorted(starts, offset + self.base, "right") - 1
+        return offset - (starts[which] & 16) + 32 * which
+
     def locate(self, address: Array, size: Any, alignment: int, is_store: bool) -> Array:
         """The offsets of accesses of `size` bytes, a number or one for each."""
         position = (self.writable if is_store else self.readable).first_outside(address, size)

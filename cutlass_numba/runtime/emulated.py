@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import importlib
 import math
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -18,12 +17,11 @@ from cutlass_numba.runtime.backend import Backend, Call, Dims, Launch
 from cutlass_numba.runtime.gpu import gpu_backend
 from cutlass_numba.runtime.gpu_call import GpuCall
 from cutlass_numba.runtime.kernel import Kernel
-from cutlass_numba.runtime.settings import current_options
+from cutlass_numba.runtime.settings import current_options, is_profiling
 from cutlass_numba.runtime.staging import ALIGNMENT, Staging, pieces
 from cutlass_numba.runtime.values import TensorMap, flatten, resolve
 from cutlass_numba.target import HOPPER
 
-_MODULE = "cutlass_numba.emulator"
 _POISON = 0xFF  # a NaN in every float type, so that memory which no thread wrote shows
 _MAX_SNAPSHOT_BYTES = 1 << 28
 
@@ -31,12 +29,7 @@ Bytes = np.ndarray[Any, Any]
 
 
 def _emulator() -> Any:
-    return importlib.import_module(_MODULE)
-
-
-def is_profiling() -> bool:
-    check = getattr(sys.modules.get(_MODULE), "is_profiling", None)
-    return check is not None and check()
+    return importlib.import_module("cutlass_numba.emulator")
 
 
 class EmulatedLaunch(Launch):

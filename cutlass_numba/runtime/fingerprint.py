@@ -85,8 +85,9 @@ class Fingerprint:
         return True
 
 
-def _package(module: str | None) -> str:
-    return (module or "builtins").partition(".")[0].lstrip("_")
+def _package(module: Any) -> str:
+    """The `__module__` of an extension's metaclass may be a descriptor."""
+    return (module if isinstance(module, str) and module else "builtins").partition(".")[0].lstrip("_")
 
 
 def _is_pure(module: str | None) -> bool:

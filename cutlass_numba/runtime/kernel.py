@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from cutlass_numba.compiler import Cubin, assemble, compile_ptx, toolchain_versions
 from cutlass_numba.runtime import disk_cache, sources
 from cutlass_numba.runtime.fingerprint import Fingerprint, fingerprint
+from cutlass_numba.runtime.settings import is_profiling
 from cutlass_numba.target import Target, target_named
 
 _MAX_IN_MEMORY = 2048
@@ -189,6 +190,7 @@ def build(
 
     Finding that out walks `function` and `arguments`, so keep the kernel instead of building it for each launch.
     """
+    lineinfo = lineinfo or is_profiling()  # a profile needs them, and would otherwise compile twice
     return _build(Recipe(function, tuple(arguments), target_named(target), name, max_threads, min_blocks, lineinfo))
 
 

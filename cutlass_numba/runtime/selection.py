@@ -10,9 +10,9 @@ from cutlass_numba.errors import ConfigError
 from cutlass_numba.runtime import driver
 from cutlass_numba.runtime.array import Array
 from cutlass_numba.runtime.backend import Backend
-from cutlass_numba.runtime.emulated import EMULATOR, is_profiling
+from cutlass_numba.runtime.emulated import EMULATOR
 from cutlass_numba.runtime.gpu import gpu_backend
-from cutlass_numba.runtime.settings import check_backend, current_options
+from cutlass_numba.runtime.settings import check_backend, current_options, is_profiling
 from cutlass_numba.target import Target, target_named
 
 _VARIABLE = "CUTLASS_NUMBA_BACKEND"

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -29,6 +30,12 @@ _current = ContextVar("cutlass_numba_options", default=Options())  # noqa: B039 
 def current_options() -> Options:
     """The options of the innermost `options` block of this thread or task."""
     return _current.get()
+
+
+def is_profiling() -> bool:
+    """Whether this runs inside `cn.emulator.profile()`. It does not import the emulator to find out."""
+    check = getattr(sys.modules.get("cutlass_numba.emulator"), "is_profiling", None)
+    return check is not None and check()
 
 
 def check_backend(name: object, called: str = "backend") -> None:

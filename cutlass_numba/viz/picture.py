@@ -88,7 +88,13 @@ class Picture:
             size = min(7.5, 105 * inches[0] / columns / max(1, letters), 55 * inches[1] / rows)
             for (row, column), label in np.ndenumerate(grid.labels):
                 axes.text(
-                    (column + 0.5) * across, (row + 0.5) * down, str(label), ha="center", va="center", fontsize=size
+                    (column + 0.5) * across,
+                    (row + 0.5) * down,
+                    str(label),
+                    ha="center",
+                    va="center",
+                    fontsize=size,
+                    in_layout=False,
                 )
 
     def _rendered(self, kind: str) -> bytes:

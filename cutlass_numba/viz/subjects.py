@@ -20,7 +20,7 @@ def layout(layout: Any, extent: tuple[int, int] | None = None, dtype: Any = None
     """A layout of two axes, or a main loop's shared tile, with each element coloured by its bank.
 
     Args:
-        layout: A `cn.layout` instance, or a tile such as `loop.loader_a.tile`.
+        layout: A `cn.layout` instance, a tile such as `loop.loader_a.tile`, or a function of (contiguous, strided).
         extent: How much of it to draw. A tile knows its own.
         dtype: The elements' type, for a layout that does not know their size. By default they have 4 bytes.
     """
@@ -35,7 +35,7 @@ def layout(layout: Any, extent: tuple[int, int] | None = None, dtype: Any = None
             f"extent={extent!r} must be two sizes, of up to {MOST_CELLS} elements, for a layout of two axes"
         )
     bits = sizeof_bits(dtype) if dtype is not None else getattr(layout, "element_bits", 32)
-    coord, name = tuple(np.indices(extent)), type(layout).__name__
+    coord, name = tuple(np.indices(extent)), getattr(layout, "__name__", type(layout).__name__)
     if hasattr(layout, "offset_bytes"):
         offsets = layout.step(layout.offset_bytes(*coord), 0, 0) * 8 // bits + coord[0] % max(1, 8 // bits)
     else:

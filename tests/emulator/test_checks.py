@@ -181,3 +181,15 @@ def test_ptx_that_nvcc_makes_from_cuda_runs(tmp_path):
     tile = np.abs(x[:, 0] - x[:, 1]) + np.exp(x[:, 2]) * (np.arange(100) % 4 + 1)
     np.testing.assert_allclose(out, tile[np.arange(100) ^ 1] + np.cos(1e10 * x[:, 3].astype(np.float64)), atol=1e-5)
     assert count[0] == (x[:, 0] > 0).sum()
+
+
+@pytest.mark.parametrize(("past_a_sector", "sectors"), [(0, 8), (16, 8), (4, 9), (20, 9)])
+def test_sectors_do_not_depend_on_where_the_host_put_an_array(past_a_sector, sectors):
+    @cn.jit
+    def copy(x, y):
+        y[cn.cuda.threadIdx.x] = x[cn.cuda.threadIdx.x]
+
+    memory = np.zeros(64, np.float32)
+    with cn.emulator.profile() as report:
+        copy[1, 32](memory[(past_a_sector - memory.ctypes.data) % 32 // 4 :][:32], np.zeros(32, np.float32))
+    assert report.global_sectors == sectors
