@@ -1,11 +1,26 @@
 """The way in to the specialiser."""
 
+import contextlib
+import gc
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from cutlass_numba.compiler.numba_module import numba_cuda
 from cutlass_numba.errors import ConfigError
 from cutlass_numba.target import Target, target_named
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A compile makes a million objects and frees few, so looking for garbage meanwhile takes a fifth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def compile_ptx(
@@ -30,7 +45,8 @@ def compile_ptx(
     name = re.sub(r"\W", "_", name or getattr(function, "__name__", type(function).__name__), flags=re.ASCII)
     if not name[0].isalpha():
         name = f"kernel_{name.strip('_')}"
-    numba_cuda()
-    from cutlass_numba.compiler.specialiser.entry import compile_kernel
+    with _without_collections():
+        numba_cuda()
+        from cutlass_numba.compiler.specialiser.entry import compile_kernel
 
-    return compile_kernel(function, tuple(arguments), target, name, max_threads, min_blocks, lineinfo)
+        return compile_kernel(function, tuple(arguments), target, name, max_threads, min_blocks, lineinfo)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cutlass_numba.emulator import instructions
+from cutlass_numba.emulator.batching import batched
 from cutlass_numba.emulator.decoding import Decoder, Formula, Operation, look_up
 from cutlass_numba.emulator.errors import ParseError, UnsupportedInstruction
 from cutlass_numba.emulator.flow import JUMPS, Block, ordered_blocks
@@ -81,6 +82,8 @@ def _decode_block(decoder: Decoder, block: Block, accumulators: set[Register]) -
         block.gate, block.holds_whole_block = decoder.gate, decoder.holds_whole_block
         block.has_stores |= site.name in ("st", "atom", "red")
         block.is_collective |= entry.is_collective
+    if not accumulators:
+        block.operations = batched([site for site in block.instructions if site.name not in JUMPS], block.operations)
 
 
 def _guarded(decoder: Decoder, site: Instruction, operation: Operation) -> Operation:

@@ -13,20 +13,24 @@ WIDEST_INCHES = 13.0
 
 
 class Grid(NamedTuple):
-    """`colours` numbers each cell's colour, with -1 for none. `cell` is a cell's (rows, columns) in elements."""
+    """`colours` numbers each cell's colour, with -1 for none. `cell` is a cell's (rows, columns) in elements.
+
+    With `in_fours`, four colours in a row are shades of one hue, as four banks make one access of 16 bytes.
+    """
 
     title: str
     colours: np.ndarray
     labels: Any = None
     axes: tuple[str, str] = ("row", "column")
     cell: tuple[int, int] = (1, 1)
+    in_fours: bool = False
 
 
 def _palette(colours: np.ndarray) -> np.ndarray:
     """32 light colours, of which neighbours differ in hue."""
     from matplotlib.colors import hsv_to_rgb
 
-    hue, shade = (colours * 3 % 8 + colours // 8 % 4 / 4) / 8, colours // 8 % 4
+    hue, shade = (colours * 3 % 8 + colours // 8 % 4 / 12) / 8, colours // 8 % 4
     rgb = hsv_to_rgb(np.stack([hue, 0.22 + 0.13 * shade, 1 - 0.04 * shade], axis=-1))
     return np.where(colours[..., None] < 0, 0.94, rgb)
 
@@ -72,7 +76,7 @@ class Picture:
         is_small = grid.colours.size <= MOST_LABELS
         axes.pcolormesh(
             *edges,
-            _palette(grid.colours),
+            _palette(grid.colours // 4 + grid.colours % 4 * 8 if grid.in_fours else grid.colours),
             edgecolors="white" if is_small else "face",
             linewidth=0.5,
             rasterized=not is_small,

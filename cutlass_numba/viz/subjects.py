@@ -43,7 +43,13 @@ def layout(layout: Any, extent: tuple[int, int] | None = None, dtype: Any = None
     banks, axes = offsets * bits // 32 % BANKS, ("row", "column")
     if "Major" not in name and "Matrix" not in name:  # pitch-linear: (contiguous, strided)
         offsets, banks, axes = offsets.T, banks.T, ("strided", "contiguous")
-    grid = Grid("the colour is the bank of shared memory, and the number the offset in elements", banks, offsets, axes)
+    grid = Grid(
+        "the colour is the bank of shared memory, and the number the offset in elements",
+        banks,
+        offsets,
+        axes,
+        in_fours=True,
+    )
     return Picture(f"{name}, {extent[0]} x {extent[1]} elements of {bits} bits", [grid])
 
 
@@ -59,8 +65,9 @@ def thread_map(thread_map: Any) -> Picture:
     ):
         contiguous, strided = thread_map.initial_offset(thread)
         place = (strided + j * delta[1]) // access[1], (contiguous + i * delta[0]) // access[0]
-        owners[place], labels[place] = thread, f"{thread}.{turn}"
-    title = f"thread.iteration of each access of {access[0]} x {access[1]} elements"
+        owners[place], labels[place] = thread, f"{thread}" if threads == owners.size else f"{thread}.{turn}"
+    who = "the thread" if threads == owners.size else "thread.iteration"
+    title = f"{who} of each access of {access[0]} x {access[1]} elements"
     grid = Grid(title, owners, labels, ("strided", "contiguous"), (access[1], access[0]))
     return Picture(f"{type(thread_map).__name__}, {threads} threads", [grid])
 
