@@ -137,4 +137,4 @@ def plan(
 def forget_choices() -> None:
     """Makes `gemm` choose again, after the tuned choices have changed."""
     _dispatchers.clear()
-    _shortcuts.repeats.clear()
+    _shortcuts.clear()

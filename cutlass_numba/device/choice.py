@@ -109,6 +109,8 @@ def _threadblocks(op_class: str, work: Workload, given: GemmConfig, machine: Mac
         tiles = tuple(tile for tile in tiles if tile[1] % 64 == 0 or tile[1] < 64)
     if op_class == "wgmma" and not work.suits_tma:  # the loaders divide only powers of two evenly
         tiles = tuple(tile for tile in tiles if all(side & side - 1 == 0 for side in tile))
+        if not any(work.k_major):  # with both transposes under way, this one would spill
+            tiles = tuple(tile for tile in tiles if tile != (128, 256))
     if op_class != "wgmma":  # accumulators must leave registers for the operands
         most = (65536 if op_class == "simt" else 131072) // max(4, work.arithmetic.accumulator.itemsize)
         tiles = tuple(

@@ -1,6 +1,7 @@
 """The cost model: how many cycles a way of tiling a GEMM should take, from its tiles, waves and bytes.
 
-Only the order of the estimates matters. The constants were fitted on an H100.
+Only the order of the estimates matters. The constants were fitted to choose well among the timings of about 4,400
+tilings of 16-bit problems, most of random sizes, on an H100 and an H200.
 """
 
 from typing import NamedTuple
@@ -65,26 +66,27 @@ class Rates(NamedTuple):
     """Bytes are for each cycle, and times are in cycles."""
 
     memory_bytes: float = 12.0  # from device memory, for each multiprocessor
-    l2_bytes: float = 40.0  # from the L2 cache, for each multiprocessor when all ask at once
+    l2_bytes: float = 41.0  # from the L2 cache, for each multiprocessor when all ask at once
     neighbours: float = 2.0  # blocks that are served at once when they ask for the same tile of B, with no cluster
-    instruction: float = 4.9  # for a `wgmma` of no width; this shrinks to nothing at the full 256
-    step: float = 130.0  # the least that one tile of K takes
-    absent_line: float = 7.4  # for each line of a tile that lies outside the operand
-    tile: float = 44.0  # between one tile and the next
+    drift_steps: float = 85.0  # tiles of K after which half of that is lost, as blocks drift apart
+    instruction: float = 4.1  # for a `wgmma` of no width; this shrinks to nothing at the full 256
+    step: float = 180.0  # the least that one tile of K takes
+    absent_line: float = 9.3  # for each line of a tile that lies outside the operand
+    tile: float = 46.0  # between one tile and the next
     store_bytes: float = 110.0  # of the result, by TMA
-    last_store_bytes: float = 47.0  # of a block's last tile, which nothing hides
-    staged_element: float = 0.11  # for each element that leaves through `Epilogue`
-    multicast: float = 710.0  # to set up a cluster that shares loads
-    cluster_sum: float = 1200.0  # to meet within a cluster
-    cluster_element: float = 0.29  # for each element that is added up there
-    second_launch: float = 1200.0
-    partial_bytes: float = 20.0  # that it reads, for each multiprocessor
-    each_slice: float = 96.0  # that it adds
+    last_store_bytes: float = 42.0  # of a block's last tile, which nothing hides
+    staged_element: float = 0.14  # for each element that leaves through `Epilogue`
+    multicast: float = 1200.0  # to set up a cluster that shares loads
+    cluster_sum: float = 1400.0  # to meet within a cluster
+    cluster_element: float = 0.39  # for each element that is added up there
+    second_launch: float = 1300.0
+    partial_bytes: float = 24.0  # that it reads, for each multiprocessor
+    each_slice: float = 100.0  # that it adds
     prologue_step: float = 500.0  # for each tile of K, where a warpgroup runs one and waits for its product
     prologue_element: float = 0.052  # for each element that a prologue changes
     transposed_element: float = 0.04  # for each byte that prmt turns
     register_step: float = 1200.0  # the least that one tile of K takes when a prologue's loads pass through registers
-    overlap: float = 3.0  # the power in the norm that joins limits which partly hide each other
+    overlap: float = 3.3  # the power in the norm that joins limits which partly hide each other
     memory_overlap: float = 3.1  # the same, for device memory and all the rest
 
 
@@ -157,8 +159,8 @@ def estimate(work: Workload, tiling: Tiling, multiprocessors: int, rates: Rates 
 
     bits_a, bits_b = (bits if dtype is None else sizeof_bits(dtype) for dtype in work.stored)
     rows, columns = min(m, work.m), min(n, work.n)
-    in_step = min(rates.neighbours, ceil_div(work.m, m)) if waves == 1 else 1  # later, blocks drift apart
-    sharers = max(down, in_step)
+    in_step = 1 + (rates.neighbours - 1) * (waves == 1) / (1 + steps / rates.drift_steps)
+    sharers = max(down, min(in_step, ceil_div(work.m, m)))
     l2_cycles = (rows * bits_a / across + columns * bits_b / sharers) * k / 8 * busy / multiprocessors / rates.l2_bytes
     port_cycles = (m - rows + n - columns) * rates.absent_line
     has_slow_loads = work.stored != (None, None) and not (is_wgmma and work.is_mixed)

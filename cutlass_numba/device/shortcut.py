@@ -18,6 +18,7 @@ class _Repeat(NamedTuple):
     workspace_bytes: int
     scalars: tuple
     sizes_bytes: tuple  # of a, b and out
+    recogniser: tuple  # the context, whether there is no out, and the framework's `matcher`
 
 
 class Shortcuts:
@@ -26,34 +27,54 @@ class Shortcuts:
     def __init__(self) -> None:
         self.frameworks: dict[type, Any] = {}
         self.repeats: dict[tuple, _Repeat] = {}
+        self.latest: _Repeat | None = None
+
+    def clear(self) -> None:
+        self.repeats, self.latest = {}, None
+
+    def _look_up(self, context: Any, *arrays: Any) -> tuple[Any, list[int]]:
+        framework, keys, addresses = self.frameworks.get(type(arrays[0])), [], [0, 0, 0]
+        for i, array in enumerate(arrays):
+            if framework is None or self.frameworks.get(type(array)) != framework:
+                return None, addresses
+            addresses[i], key = framework.glance(array)
+            keys.append(key)
+        self.latest = repeat = self.repeats.get((context, *keys))
+        return repeat, addresses
 
     def run(self, context: Any, a: Any, b: Any, out: Any) -> Any:
         """The result, or None if the call must go the long way."""
-        framework = self.frameworks.get(type(a))
-        if framework is None or self.frameworks.get(type(b)) != framework:
-            return None
-        key_out: Any
-        (at_a, key_a), (at_b, key_b), address, key_out = framework.glance(a), framework.glance(b), 0, False
-        if out is not None:
-            address, key_out = framework.glance(out) if self.frameworks.get(type(out)) == framework else (0, None)
-        repeat = self.repeats.get((context, key_a, key_b, key_out))
-        if repeat is None:
-            return None
-        backend, like, launches, storage, workspace_bytes, scalars, (in_a, in_b, in_out) = repeat
+        repeat, at_a, at_b, address = self.latest, 0, 0, 0
+        if repeat is not None:
+            known, makes_result, matches, address_of = repeat.recogniser
+            if (
+                known == context
+                and makes_result is (out is None)
+                and (matches(a, b) if makes_result else matches(a, b, out))
+            ):
+                at_a, at_b, address = address_of(a), address_of(b), ALIGNMENT if makes_result else address_of(out)
+        if repeat is None or not (at_a and at_b and address) or (at_a | at_b | address) & 15:
+            repeat, (at_a, at_b, address) = (
+                self._look_up(context, a, b) if out is None else self._look_up(context, a, b, out)
+            )
+            if repeat is None:
+                return None
+        backend, like, launches, (shape, dtype), workspace_bytes, (alpha, beta), sizes, _ = repeat
         if not backend.is_current():
             return None
+        framework = like.framework
         stream, workspace = framework.current_stream(like), 0
         if out is None:
-            out, address = framework.empty(*storage, like, stream)
+            out, address = framework.empty(shape, dtype, like, stream)
             if address % ALIGNMENT:
                 return None
-        elif -in_out < address - at_a < in_a or -in_out < address - at_b < in_b:
+        elif -sizes[2] < address - at_a < sizes[0] or -sizes[2] < address - at_b < sizes[1]:
             return None
         else:
             framework.mark_written(out)
         if workspace_bytes:
             _alive, workspace = framework.empty((workspace_bytes,), dtypes.uint8, like, stream)
-        values = at_a, at_b, 0, *scalars, workspace, address
+        values = at_a, at_b, 0, alpha, beta, workspace, address
         for launch in launches:
             launch.run(values, stream)
         return out
@@ -73,13 +94,12 @@ class Shortcuts:
         (result,) = job.results
         if result.storage[1] is not result.dtype:
             return
-        sizes = [x.span[1] - x.pointer for x in arrays]
+        sizes = tuple(x.span[1] - x.pointer for x in arrays)
         like = framework.describe(framework.empty((0,), dtypes.uint8, request.a, 0)[0], "a")
-        scalars, workspace_bytes = (request.alpha, request.beta), job.schedule.workspace_bytes
-        repeat = _Repeat(
-            dispatcher.backend, like, job.launches, result.storage, workspace_bytes, scalars, (*sizes, 0)[:3]
-        )
+        matcher = None if any(x.pointer & 15 for x in arrays) else framework.matcher(*(x.source for x in arrays))
+        recogniser = context, not request.outs, *(matcher or (lambda *_: False, None))
+        call = result.storage, job.schedule.workspace_bytes, (request.alpha, request.beta)
         if len(self.repeats) >= MAX_STATEMENTS:
-            self.repeats = {}
+            self.clear()
         self.frameworks |= {type(x.source): framework for x in arrays}
-        self.repeats[(context, *keys, False)[:4]] = repeat
+        self.repeats[context, *keys] = _Repeat(dispatcher.backend, like, job.launches, *call, sizes, recogniser)

@@ -41,7 +41,9 @@ def _together(sites: list[Instruction]) -> Operation:
         for first in range(0, len(results), count):
             own = slice(first, first + count)
             # As bytes, since a register has whatever type its last writer gave it.
-            operands = [np.frombuffer(b"".join([registers[slot] for slot in slots[own]]), dtype) for slots in sources]
+            operands: list[Any] = [
+                np.frombuffer(b"".join([registers[slot] for slot in slots[own]]), dtype) for slots in sources
+            ]
             for slot, value in zip(results[own], function(*operands).reshape(-1, w.geometry.size), strict=True):
                 w.put(slot, value)
 

@@ -99,6 +99,10 @@ class Framework:
         """
         return 0, None
 
+    def matcher(self, *objs: Any) -> tuple[Any, Any] | None:
+        """Quicker still: a test that arrays differ from `objs` only in their addresses, and a getter of those."""
+        return None
+
     def empty(self, shape: tuple[int, ...], dtype: DType, like: Array, stream: int) -> tuple[Any, int]:
         """A new C-contiguous array in the same place as `like`, and its address."""
         raise NotImplementedError

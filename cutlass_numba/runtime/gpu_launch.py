@@ -145,7 +145,7 @@ class GpuLaunch(Launch):
         """Queues the kernel. The back end's context must be current."""
         key = (stream, *values)
         for index in self._floats:  # 0.0 and -0.0 are equal as keys, but not as arguments
-            if not values[index]:
+            if not values[index] and type(values[index]) is not int:
                 key += (math.copysign(1, values[index]),)
         for index in self._complex:
             key += (math.copysign(1, values[index].real), math.copysign(1, values[index].imag))

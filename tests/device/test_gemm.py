@@ -210,3 +210,12 @@ def test_a_default_kernel_assembles_for_each_generation_within_its_limits(arch, 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_every_default_kernel_assembles_for_each_generation_within_its_limits(arch, dtype, size, layouts):
     default_resources(dtype, size, layouts, arch)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_tf32_on_hopper_repacks_nothing_while_one_operand_is_k_contiguous(order):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-3, 4, shape).astype(np.float32, order) for shape in ((200, 100), (100, 136)))
+    plan = cn.plan(a, b, math="tf32", config=cn.GemmConfig(op_class="wgmma", split_k=1))
+    assert plan.workspace_bytes == 0
+    np.testing.assert_array_equal(plan(a, b), a @ b)

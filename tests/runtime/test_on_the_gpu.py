@@ -133,7 +133,8 @@ def test_a_soak_of_100000_mixed_calls_on_four_threads_is_right_with_flat_memory(
             ):
                 m, n, k = rng.integers(1, 300, 3).tolist() if i % 2 else (8 * rng.integers(1, 40, 3)).tolist()
                 a, b, bias = (torch.randint(-2, 3, shape, device="cuda").to(dtype) for shape in ((m, k), (k, n), (n,)))
-                cases.append((a, b, bias, kw, a.float() @ b.float()))
+                product = a.float().cpu() @ b.float().cpu()  # cuBLAS would keep a workspace for each new thread
+                cases.append((a, b, bias, kw, product.cuda()))
             wrong = torch.zeros((), device="cuda")
             for i in range(calls):
                 a, b, bias, kw, product = cases[i % len(cases)]
@@ -163,14 +164,17 @@ def test_a_repeated_call_still_sees_all_that_may_differ_between_like_tensors(tor
     for _ in range(3):
         a, b, out = random(), random(), random()
         expected, version = a @ b, out._version
-        assert torch.equal(call(a, b), expected)
+        assert all(torch.equal(call(a, b), expected) for _ in range(3))
+        assert torch.equal(call(a, torch.cat([b[0, :1], b.flatten()])[1:].view(64, 64)), expected)  # misaligned
+        assert torch.equal(call(a, b), expected) and torch.equal(call(a, b.T), a @ b.T)
         assert call(a, b, out=out) is out and torch.equal(out, expected) and out._version > version
+        assert torch.equal(call(a, b), expected)
         assert torch.equal(call(a, torch._neg_view(b)), -expected)
         assert torch.equal(call(a, b, alpha=2), 2 * expected)
         with torch.no_grad():
             assert not call(a.clone().requires_grad_(), b).requires_grad
         assert call(a.clone().requires_grad_(), b).requires_grad
-        assert torch.equal(call(a, b, out=a), expected)
+        assert torch.equal(call(a, b, out=out), expected) and torch.equal(call(a, b, out=a), expected)
     with cn.emulator.profile() as report:
         cn.gemm(a, b)
     assert report.launches

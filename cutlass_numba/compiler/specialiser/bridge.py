@@ -251,6 +251,7 @@ class Bridge(Memory):
             elif value and element:
                 raise CompileError(f"cannot store {describe(value[0])} in an array of {element}; store numbers")
         indices = index if type(index) is tuple else (index,)
+        result: Any
         if _is_one_element(x, indices) and all(map(is_number, value)):
             result = self._element(x, indices, *value)
         else:

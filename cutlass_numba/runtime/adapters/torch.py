@@ -93,6 +93,17 @@ class Torch(Framework):
         except RuntimeError:  # sparse, nested or wrapped
             return 0, None
 
+    def matcher(self, *objs: Any) -> tuple[Any, Any] | None:
+        if any(obj.requires_grad for obj in objs):  # what a call does then depends on the gradient mode
+            return None
+        try:  # how PyTorch's own compiled code checks types, dispatch keys, devices, shapes and strides
+            guards = self._torch._C._dynamo.guards.TensorGuards(
+                *objs, dynamic_dims_sizes=None, dynamic_dims_strides=None
+            )
+        except (AttributeError, TypeError):
+            return None
+        return guards.check, self._torch.Tensor.data_ptr
+
     def _refusal(self, tensor: Any, name: str) -> DTypeError:
         if tensor.dtype not in self._ours:
             element_type(tensor.dtype, name)
