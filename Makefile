@@ -4,7 +4,7 @@ PYTHON ?= $(shell sh .ci/find-python 11)
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: run test sweep lint clean
+.PHONY: run test sweep lint docs clean
 
 run: $(VENV)/has-package
 	$(BIN)/python examples/quickstart.py
@@ -24,8 +24,11 @@ lint: $(VENV)/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/has-docs
+	$(BIN)/mkdocs build --strict
+
 clean:
-	rm -rf $(VENV) build dist *.egg-info .pytest_cache .hypothesis .mypy_cache .ruff_cache .import_linter_cache
+	rm -rf $(VENV) site build dist *.egg-info .pytest_cache .hypothesis .mypy_cache .ruff_cache .import_linter_cache
 
 $(BIN)/pip:
 	$(or $(PYTHON),$(error set PYTHON to Python 3.11 or later)) -m venv $(VENV)

@@ -22,7 +22,7 @@ from cutlass_numba.runtime.values import Scalar, Slot, TensorMap, flatten, resol
 if TYPE_CHECKING:
     from cutlass_numba.runtime.gpu import GpuBackend
 
-_MAX_MEMOISED = 512
+_MAX_MEMOISED = 128
 _CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 4, 6  # CUlaunchAttributeID
 _DESCRIPTOR_BYTES, _DESCRIPTOR_ALIGNMENT = 128, 128
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}

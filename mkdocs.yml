@@ -1,0 +1,33 @@
+site_name: cutlass_numba
+theme:
+  name: readthedocs
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            heading_level: 3
+markdown_extensions:
+  - tables
+  - toc:
+      permalink: true
+nav:
+  - index.md
+  - install.md
+  - gemm.md
+  - fusion.md
+  - frameworks.md
+  - kernels.md
+  - layouts.md
+  - cutlass.md
+  - emulator.md
+  - testing.md
+  - course.md
+  - profiler.md
+  - performance.md
+  - limits.md
+  - architecture.md
+  - api.md
