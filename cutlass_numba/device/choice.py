@@ -24,7 +24,8 @@ from cutlass_numba.threadblock.default_mma_core import tensor_op_atoms
 TILES = {
     "wgmma": (
         *((64, n) for n in (64, 16, 32, 128, 256)),
-        *((128, n) for n in (16, 32, 64, 96, 128, 160, 192, 256)),
+        *((128, n) for n in (16, 32, 64, 96, 128, 160, 192, 208, 256)),
+        (192, 128),
         (192, 192),
         (256, 128),
     ),
