@@ -43,7 +43,7 @@ class Plan:
         self._settings = settings._replace(out_dtype=statement.out_dtype)
         self._dispatchers: dict[Any, Dispatcher] = {}
         self._is_fused = any(function is not None for function in fusions.functions)
-        is_repeatable = not self._is_fused and all(isinstance(x, int | float | complex) for x in scalars)
+        is_repeatable = all(isinstance(x, int | float | complex) for x in scalars)
         self._shortcuts = Shortcuts() if is_repeatable and backend.name == "gpu" else None
         self._main: Any
         if self._schedule.main is None:  # nothing to multiply: compile what the smallest such problem would run
@@ -127,7 +127,7 @@ class Plan:
                 traces = statement.traces = self._fusions.traced(request, statement)
         result = dispatcher.run(request, statement, traces, stream)
         if shortcuts is not None:
-            shortcuts.learn(None, dispatcher, request, statement)
+            shortcuts.learn(None, dispatcher, request, statement, traces)
         return result
 
     def _check(self, request: Request) -> None:

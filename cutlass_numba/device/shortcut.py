@@ -1,11 +1,13 @@
-"""Repeats a plain product on GPU arrays like those of an earlier call, with the least work on the host."""
+"""Repeats a product on GPU arrays like those of an earlier call, with the least work on the host."""
 
 from typing import Any, NamedTuple
 
 from cutlass_numba import dtypes
 from cutlass_numba.device.dispatch import MAX_STATEMENTS, Dispatcher
+from cutlass_numba.device.fusions import Traces
 from cutlass_numba.device.request import Request
 from cutlass_numba.device.statement import Statement
+from cutlass_numba.fusion import Captured
 from cutlass_numba.runtime import Array
 from cutlass_numba.runtime.staging import ALIGNMENT
 
@@ -18,6 +20,8 @@ class _Repeat(NamedTuple):
     workspace_bytes: int
     scalars: tuple
     sizes_bytes: tuple  # of a, b and out
+    captured: tuple  # each array of a plan's fusions, and what a glance at it must still give
+    sources: tuple  # the values of those fusions' slots
     recogniser: tuple  # the context, whether there is no out, and the framework's `matcher`
 
 
@@ -59,10 +63,13 @@ class Shortcuts:
             )
             if repeat is None:
                 return None
-        backend, like, launches, (shape, dtype), workspace_bytes, (alpha, beta), sizes, _ = repeat
+        backend, like, launches, (shape, dtype), workspace_bytes, (alpha, beta), sizes, captured, sources, _ = repeat
         if not backend.is_current():
             return None
         framework = like.framework
+        for array, seen in captured:
+            if framework.glance(array) != seen:
+                return None
         stream, workspace = framework.current_stream(like), 0
         if out is None:
             out, address = framework.empty(shape, dtype, like, stream)
@@ -74,23 +81,31 @@ class Shortcuts:
             framework.mark_written(out)
         if workspace_bytes:
             _alive, workspace = framework.empty((workspace_bytes,), dtypes.uint8, like, stream)
-        values = at_a, at_b, 0, alpha, beta, workspace, address
+        values = at_a, at_b, 0, alpha, beta, workspace, address, *sources
         for launch in launches:
             launch.run(values, stream)
         return out
 
-    def learn(self, context: Any, dispatcher: Dispatcher, request: Request, statement: Statement) -> None:
-        """From a call with no `c`, fusion or stream, which has just run, if it is one that `run` could repeat."""
+    def learn(
+        self, context: Any, dispatcher: Dispatcher, request: Request, statement: Statement, traces: Traces | None = None
+    ) -> None:
+        """From a call with no `c` or stream that has just run, if `run` could repeat it. `traces` are a plan's own."""
         arrays, framework = request.arrays, request.a.framework
         if dispatcher.backend.name != "gpu" or request.has_tuple_out or len(arrays) != 2 + len(request.outs):
             return
-        for x in request.a, request.b, *request.outs:
+        if traces and (request.outs or any(one and (one.is_tuple or not one.is_lasting) for one in traces.each)):
+            return
+        held, slots = (traces.captured, traces.sources) if traces else ([], [])
+        for x in request.a, request.b, *request.outs, *held:
             if x.framework is not framework or x.device is None or x.storage or x.needs_gradient or x.is_copy:
                 return
+        captured = tuple((x.source, framework.glance(x.source)) for x in held)
+        if any(key is None for _, (_, key) in captured):
+            return
         keys = [framework.glance(x.source)[1] for x in arrays]
         if None in keys or any(x.may_overlap(out) for x in arrays[:2] for out in request.outs):
             return
-        job = dispatcher.job(request, statement, None)
+        job = dispatcher.job(request, statement, traces)
         (result,) = job.results
         if result.storage[1] is not result.dtype:
             return
@@ -98,8 +113,10 @@ class Shortcuts:
         like = framework.describe(framework.empty((0,), dtypes.uint8, request.a, 0)[0], "a")
         matcher = None if any(x.pointer & 15 for x in arrays) else framework.matcher(*(x.source for x in arrays))
         recogniser = context, not request.outs, *(matcher or (lambda *_: False, None))
-        call = result.storage, job.schedule.workspace_bytes, (request.alpha, request.beta)
+        call = result.storage, job.schedule.workspace_bytes, (request.alpha, request.beta), sizes, captured
+        sources = tuple(x.array.pointer if type(x) is Captured else getattr(x, "value", 0) for x in slots)
         if len(self.repeats) >= MAX_STATEMENTS:
             self.clear()
         self.frameworks |= {type(x.source): framework for x in arrays}
-        self.repeats[context, *keys] = _Repeat(dispatcher.backend, like, job.launches, *call, sizes, recogniser)
+        self.repeats[context, *keys] = _Repeat(dispatcher.backend, like, job.launches, *call, sources, recogniser)
+        self.latest = None

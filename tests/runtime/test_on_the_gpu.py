@@ -178,3 +178,17 @@ def test_a_repeated_call_still_sees_all_that_may_differ_between_like_tensors(tor
     with cn.emulator.profile() as report:
         cn.gemm(a, b)
     assert report.launches
+
+
+def test_a_repeated_fused_plan_follows_its_captured_tensor(torch):
+    a, bias = torch.ones(64, 64, device="cuda"), torch.zeros(64, device="cuda")
+    plan = cn.plan(a, a, epilogue=lambda x: 2 * x + bias)
+    for change, expected in (
+        (lambda: None, 128),
+        (lambda: bias.fill_(1), 129),
+        (lambda: bias.set_(torch.full((64,), 2.0, device="cuda")), 130),
+    ):
+        change()
+        assert all((plan(a, a) == expected).all() for _ in range(4))
+    bias.requires_grad_()
+    assert plan(a, a).requires_grad
