@@ -16,7 +16,7 @@ class _Repeat(NamedTuple):
     backend: Any
     like: Array  # stands for the operands, and keeps no memory alive but an empty array's
     launches: tuple
-    storage: tuple  # the result's shape and type
+    allocator: tuple  # the framework's, for the result
     workspace_bytes: int
     scalars: tuple
     sizes_bytes: tuple  # of a, b and out
@@ -31,7 +31,7 @@ class Shortcuts:
     def __init__(self) -> None:
         self.frameworks: dict[type, Any] = {}
         self.repeats: dict[tuple, _Repeat] = {}
-        self.latest: _Repeat | None = None
+        self.latest: Any = None
 
     def clear(self) -> None:
         self.repeats, self.latest = {}, None
@@ -43,14 +43,15 @@ class Shortcuts:
                 return None, addresses
             addresses[i], key = framework.glance(array)
             keys.append(key)
-        self.latest = repeat = self.repeats.get((context, *keys))
+        repeat = self.repeats.get((context, *keys))
+        self.latest = repeat and tuple(repeat)  # a plain tuple unpacks faster
         return repeat, addresses
 
     def run(self, context: Any, a: Any, b: Any, out: Any) -> Any:
         """The result, or None if the call must go the long way."""
         repeat, at_a, at_b, address = self.latest, 0, 0, 0
         if repeat is not None:
-            known, makes_result, matches, address_of = repeat.recogniser
+            known, makes_result, matches, address_of = repeat[-1]
             if (
                 known == context
                 and makes_result is (out is None)
@@ -63,7 +64,9 @@ class Shortcuts:
             )
             if repeat is None:
                 return None
-        backend, like, launches, (shape, dtype), workspace_bytes, (alpha, beta), sizes, captured, sources, _ = repeat
+        backend, like, launches, (make, address_of), workspace_bytes, (alpha, beta), sizes, captured, sources, _ = (
+            repeat
+        )
         if not backend.is_current():
             return None
         framework = like.framework
@@ -72,8 +75,8 @@ class Shortcuts:
                 return None
         stream, workspace = framework.current_stream(like), 0
         if out is None:
-            out, address = framework.empty(shape, dtype, like, stream)
-            if address % ALIGNMENT:
+            out = make()
+            if (address := address_of(out)) % ALIGNMENT:
                 return None
         elif -sizes[2] < address - at_a < sizes[0] or -sizes[2] < address - at_b < sizes[1]:
             return None
@@ -113,7 +116,8 @@ class Shortcuts:
         like = framework.describe(framework.empty((0,), dtypes.uint8, request.a, 0)[0], "a")
         matcher = None if any(x.pointer & 15 for x in arrays) else framework.matcher(*(x.source for x in arrays))
         recogniser = context, not request.outs, *(matcher or (lambda *_: False, None))
-        call = result.storage, job.schedule.workspace_bytes, (request.alpha, request.beta), sizes, captured
+        allocator = framework.allocator(*result.storage, like)
+        call = allocator, job.schedule.workspace_bytes, (request.alpha, request.beta), sizes, captured
         sources = tuple(x.array.pointer if type(x) is Captured else getattr(x, "value", 0) for x in slots)
         if len(self.repeats) >= MAX_STATEMENTS:
             self.clear()

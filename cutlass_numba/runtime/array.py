@@ -99,6 +99,10 @@ class Framework:
         """
         return 0, None
 
+    def allocator(self, shape: tuple[int, ...], dtype: DType, like: Array) -> tuple[Any, Any]:
+        """With `glance`: a function that makes such an array on the GPU, and a getter of its address."""
+        raise NotImplementedError
+
     def matcher(self, *objs: Any) -> tuple[Any, Any] | None:
         """Quicker still: a test that arrays differ from `objs` only in their addresses, and a getter of those."""
         return None

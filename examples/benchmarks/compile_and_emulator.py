@@ -37,7 +37,7 @@ def figures(code, *arguments, **variables):
     return list(map(float, done.stdout.split()))
 
 
-print(f"import cutlass_numba, after NumPy: {figures(IMPORT)[0]:.3f} s\n")
+print(f"import cutlass_numba, after NumPy: {1e3 * figures(IMPORT)[0]:.1f} ms\n")
 print("| Main loop | Cold compile, s | Plan in a later process, s | Its compiles | Emulated 256^3, s |")
 print("|---|---|---|---|---|")
 for name, arguments in LOOPS.items():

@@ -93,6 +93,13 @@ class Torch(Framework):
         except RuntimeError:  # sparse, nested or wrapped
             return 0, None
 
+    def allocator(self, shape: tuple[int, ...], dtype: DType, like: Array) -> tuple[Any, Any]:
+        if self._empty_cuda is None:
+            return lambda: self.empty(shape, dtype, like, 0)[0], self._torch.Tensor.data_ptr
+        return functools.partial(
+            self._empty_cuda, shape, _row_major(shape), self._theirs[dtype]
+        ), self._torch.Tensor.data_ptr
+
     def matcher(self, *objs: Any) -> tuple[Any, Any] | None:
         if any(obj.requires_grad for obj in objs):  # what a call does then depends on the gradient mode
             return None
