@@ -52,4 +52,4 @@ axes.bar_label(axes.barh(list(rungs), list(rungs.values()), color=colours), fmt=
 axes.set(xscale="log", xlim=(0.2, 1500), xlabel=f"TFLOP/s at {SIZE}³ on the {torch.cuda.get_device_name()}")
 axes.xaxis.set_major_formatter("{x:g}")
 axes.invert_yaxis()
-figure.savefig(sys.argv[1] if sys.argv[1:] else "ladder.svg")
+figure.savefig(sys.argv[1] if sys.argv[1:] else "ladder.svg", metadata={"Date": None})
