@@ -10,6 +10,8 @@ plugins:
             show_root_heading: true
             show_source: false
             heading_level: 3
+            # Parameters that go together are described together.
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
 markdown_extensions:
   - tables
   - toc:
