@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from cutlass_numba import device
-from cutlass_numba.device.fusions import NAMES, Fusions
+from cutlass_numba.device.fusions import Fusions
 from cutlass_numba.device.request import Request
 from cutlass_numba.device.statement import Settings, Statement
 from cutlass_numba.errors import ConfigError, DTypeError
@@ -69,12 +69,7 @@ def gemm(a: Any, b: Any, c: Any = None, **kw: Any) -> Any:
     lifted, in_force = _Lifted(), current_options()
     a, b, c, kw = Rebinder(lifted, freezes=True)((a, b, c, kw))
     request = Request(a, b, c, kw.get("alpha", 1), kw.get("beta", 1), None)
-    fusions = Fusions.of(
-        *(tuple(kw.get(name + end, blank) for name in NAMES) for end, blank in (("", None), ("_args", ())))
-    )  # type: ignore[arg-type]
-    given = {name: kw[name] for name in Settings._fields if name in kw}
-    has_prologues = {f"has_{name}": kw.get(name) is not None for name in NAMES[1:]}
-    statement = Statement(request, Settings(**given, **has_prologues))
+    fusions, statement = Fusions.from_keywords(kw), Statement(request, Settings.from_keywords(kw))
     traces = fusions.traced(request, statement)
     epilogue = traces and traces.each[0]
     results = statement.results(request, epilogue)

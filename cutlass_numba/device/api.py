@@ -12,6 +12,7 @@ from cutlass_numba.device.shortcut import Shortcuts
 from cutlass_numba.device.statement import Settings
 from cutlass_numba.errors import ConfigError
 from cutlass_numba.runtime import current_options, resolve_target, select_backend
+from cutlass_numba.runtime.kernel import remember
 from cutlass_numba.runtime.selection import default_backend_name
 
 MAX_DISPATCHERS = 256
@@ -22,10 +23,8 @@ _shortcuts = Shortcuts()
 
 def _new_dispatcher(key: tuple) -> Dispatcher:
     *settings, config, backend, target = key
-    if len(_dispatchers) >= MAX_DISPATCHERS:
-        _dispatchers.clear()
     chooser = partial(default_hierarchy, config=config, machine=machine_of(backend, target))
-    return _dispatchers.setdefault(key, Dispatcher(Settings(*settings), backend, chooser))
+    return remember(_dispatchers, key, Dispatcher(Settings(*settings), backend, chooser), MAX_DISPATCHERS)
 
 
 def gemm(

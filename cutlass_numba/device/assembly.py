@@ -59,6 +59,11 @@ class Hierarchy:
     def uses_tma(self) -> bool:
         return self.is_wgmma and takes_tma(self.arithmetic.a, self.k_major, self.stored)
 
+    @property
+    def is_mixed(self) -> bool:
+        """Whether a prologue runs in the registers of `wgmma`'s A."""
+        return self.uses_tma and self.stored[0] is not None
+
     @cached_property
     def mainloop(self) -> Any:
         config, arithmetic = self.config, self.arithmetic
@@ -89,8 +94,8 @@ class Hierarchy:
     @property
     def transformed_registers(self) -> int:
         """Those in which a prologue leaves a tile of A for `wgmma`."""
-        (m, _, k), is_mixed = self.config.warp, self.uses_tma and self.stored[0] is not None
-        return int(m * k // (2 * WARPGROUP_WARPS * WARP_THREADS)) * is_mixed
+        m, _, k = self.config.warp
+        return int(m * k // (2 * WARPGROUP_WARPS * WARP_THREADS)) * self.is_mixed
 
     @property
     def trades_registers(self) -> bool:

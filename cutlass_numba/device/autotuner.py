@@ -74,7 +74,7 @@ def _fastest(default: Plan, request: Request, given: GemmConfig) -> Hierarchy:
     statement = default._dispatcher(backend).statement(request)
     traces = default._fusions.traced(request, statement)
     results = statement.results(request, traces and traces.each[0])
-    arrays = request.arrays + [x.storage or x for x in (traces.captured if traces else ())]
+    arrays = request.arrays + (traces.storages if traces else [])
     calls = [
         _Copies(dict(zip(map(id, arrays), copies, strict=True)), backend.device) for copies in timer.rotations(*arrays)
     ]

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from math import prod
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from cutlass_numba import dtypes
 from cutlass_numba.device import operands, tuning
 from cutlass_numba.device.assembly import Hierarchy, Machine
@@ -21,7 +19,9 @@ from cutlass_numba.device.stating import state
 from cutlass_numba.device.view import ALIGNMENT
 from cutlass_numba.errors import ConfigError, DTypeError
 from cutlass_numba.fusion import Captured
+from cutlass_numba.numeric.formats import integer_range
 from cutlass_numba.runtime import Array, Packed, current_options
+from cutlass_numba.runtime.kernel import remember
 from cutlass_numba.target import Target
 
 MAX_STATEMENTS = 1024
@@ -69,7 +69,7 @@ class Job(NamedTuple):
     schedule: Schedule
     results: tuple[Result, ...]
     launches: tuple
-    integer_range: range | None  # of alpha and beta, where they must be integers
+    scalar_range: range | None  # of alpha and beta, where they must be integers
     emulator_work: int  # the least that the emulator would count
 
 
@@ -83,9 +83,7 @@ class Dispatcher:
     def statement(self, request: Request) -> Statement:
         statement = self.statements.get(request.key)
         if statement is None:
-            if len(self.statements) >= MAX_STATEMENTS:
-                self.statements = {}
-            statement = self.statements[request.key] = Statement(request, self.settings)
+            statement = remember(self.statements, request.key, Statement(request, self.settings), MAX_STATEMENTS)
         return statement
 
     def job(self, request: Request, statement: Statement, traces: Traces | None) -> Job:
@@ -95,21 +93,19 @@ class Dispatcher:
         if job is None:
             results = statement.results(request, traces and traces.each[0])
             problem = state(statement, request, traces, results, overlapped).simplified
-            if len(statement.jobs) >= MAX_STATEMENTS:
-                statement.jobs = {}
-            job = statement.jobs[key] = self._prepare(problem, results)
+            job = remember(statement.jobs, key, self._prepare(problem, results), MAX_STATEMENTS)
         return job
 
     def _prepare(self, problem: Problem, results: tuple[Result, ...]) -> Job:
         hierarchy = self.hierarchy_for(problem)
         work = _check_emulator_work(_emulator_work(problem, hierarchy)) if self.backend.name == "emulator" else 0
         schedule = Schedule(problem, hierarchy, self.backend)
-        return Job(schedule, results, tuple(step.launch for step in schedule.steps), integer_range(problem), work)
+        return Job(schedule, results, tuple(step.launch for step in schedule.steps), scalar_range(problem), work)
 
     def run(
         self, request: Request, statement: Statement, traces: Traces | None, stream: Any, is_recorded: bool = False
     ) -> Any:
-        arrays = request.arrays if traces is None else request.arrays + [x.storage or x for x in traces.captured]
+        arrays = request.arrays if traces is None else request.arrays + traces.storages
         for array in arrays:
             if array.needs_gradient and not is_recorded:
                 return array.framework.with_gradient(self, request, statement, traces, stream)
@@ -179,19 +175,18 @@ def is_overlapped(request: Request, traces: Traces | None, statement: Statement)
     epilogue = traces.each[0]
     for source in traces.sources:
         if type(source) is Captured:
-            array = source.array
-            is_itself = (source.offset, source.strides) == (0, array.strides) and max(source.repeats, default=1) == 1
             is_epilogues = epilogue is not None and any(source is own for own in epilogue.sources)
-            (in_step if is_itself and is_epilogues else reads).append(array)
+            (in_step if source.is_as_stored and is_epilogues else reads).append(source.array)
     if epilogue is not None and epilogue.shape != statement.shape:
         reads, in_step = reads + in_step, []
     return overlaps(request.outs, reads, in_step)
 
 
-def integer_range(problem: Problem) -> range | None:
+def scalar_range(problem: Problem) -> range | None:
     if not dtypes.is_integer(problem.x_dtype):
         return None
-    return range(np.iinfo(problem.x_dtype).min, np.iinfo(problem.x_dtype).max + 1)
+    least, greatest = integer_range(problem.x_dtype)
+    return range(least, greatest + 1)
 
 
 def check_integers(allowed: range | None, request: Request) -> None:

@@ -48,7 +48,7 @@ def explain(schedule: Schedule, main: Step) -> str:
     batch = f", a batch of {prod(problem.batch):,}" * bool(problem.batch)
     outputs = ", ".join(str(view.dtype) for view in (*problem.outputs, *(x.output for x in problem.reduced_outputs)))
     names = "ba" if (problem.a.slot == 1) != config.swap_operands else "ab"
-    is_mixed = hierarchy.uses_tma and hierarchy.stored[0] is not None
+    prologue = "; the prologue runs on wgmma's registers" * hierarchy.is_mixed
 
     if hierarchy.is_wgmma:
         warp = (
@@ -78,7 +78,7 @@ def explain(schedule: Schedule, main: Step) -> str:
         ),
         warp,
         ("instruction", instruction),
-        (f"loads {names[0]}", _loader(loop.loader_a, "M") + "; the prologue runs on wgmma's registers" * is_mixed),
+        (f"loads {names[0]}", _loader(loop.loader_a, "M") + prologue),
         (f"loads {names[1]}", _loader(loop.loader_b, "N")),
         (
             "epilogue",

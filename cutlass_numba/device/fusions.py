@@ -27,6 +27,11 @@ class Traces:
         ]
         self.key = _Key((*outlines, *map(_source_key, self.sources)))
 
+    @property
+    def storages(self) -> list[Array]:
+        """The plain arrays that hold what is captured."""
+        return [array.storage or array for array in self.captured]
+
     def still_hold(self) -> bool:
         """Whether tracing the same functions on the same objects would give the same again."""
         for array in self.captured:
@@ -80,6 +85,13 @@ class Fusions(NamedTuple):
             if function is not None and not callable(function):
                 raise ConfigError(f"{name}={function!r} must be a function, such as lambda x: np.maximum(x, 0)")
         return Fusions(functions, arguments)
+
+    @staticmethod
+    def from_keywords(kw: dict[str, Any]) -> "Fusions":
+        """From any of `gemm`'s keywords."""
+        functions: Any = tuple(kw.get(name) for name in NAMES)
+        arguments: Any = tuple(kw.get(f"{name}_args", ()) for name in NAMES)
+        return Fusions.of(functions, arguments)
 
     def bound(self) -> "Fusions":
         """With what the functions have captured kept as it is now."""

@@ -15,7 +15,7 @@ from cutlass_numba.device import dispatch, operands
 from cutlass_numba.device.api import gemm
 from cutlass_numba.device.choice import choose
 from cutlass_numba.device.config import GemmConfig
-from cutlass_numba.device.fusions import NAMES, Fusions
+from cutlass_numba.device.fusions import Fusions
 from cutlass_numba.device.launches import Launches
 from cutlass_numba.device.operands import int32, int64
 from cutlass_numba.device.problem import FIRST_OUTPUT_SLOT, Problem
@@ -27,7 +27,7 @@ from cutlass_numba.device.view import Shape, View
 from cutlass_numba.errors import CompileError, ConfigError, DTypeError, ShapeError
 from cutlass_numba.kernel.fixup import Unsplit
 from cutlass_numba.kernel.gemm_grouped import GemmGrouped, GroupedScheduler
-from cutlass_numba.kernel.scheduler import TileGrid, TileScheduler
+from cutlass_numba.kernel.scheduler import TileGrid, TileScheduler, ceil_div
 from cutlass_numba.runtime import Array, Slot, as_array, resolve_target, select_backend
 from cutlass_numba.runtime.fingerprint import fingerprint
 from cutlass_numba.runtime.host import to_numpy
@@ -52,11 +52,7 @@ class _Call:
     def __init__(self, given: dict[str, Any], arrays: list[Array]) -> None:
         self.given, self.backend = given, select_backend(given["backend"], arrays)
         self.machine = dispatch.machine_of(self.backend, resolve_target(given["arch"], self.backend))
-        functions: Any = tuple(given[name] for name in NAMES)
-        self.fusions = Fusions.of(functions, tuple(given[f"{name}_args"] for name in NAMES))  # type: ignore[arg-type]
-        self.settings = Settings(
-            *(given[name] for name in Settings._fields[:5]), *(f is not None for f in functions[1:])
-        )
+        self.fusions, self.settings = Fusions.from_keywords(given), Settings.from_keywords(given)
         config = dispatch.check_config(given["config"])
         for name, value in _FIXED.items():
             if getattr(config, name) not in (None, value):
@@ -75,7 +71,7 @@ class _Call:
         return _Group(request, statement, traces)
 
     def begin(self, groups: list[_Group], *more: Array) -> Any:
-        captured = [x.storage or x for group in groups if group.traces for x in group.traces.captured]
+        captured = [x for group in groups if group.traces for x in group.traces.storages]
         return self.backend.call(
             [x for group in groups for x in group.request.arrays] + captured + list(more), self.given["stream"]
         )
@@ -146,12 +142,12 @@ def _stacked(a: Any, b: Any, offsets: Any, given: dict[str, Any]) -> Any:
         if problem.k == 0 and not problem.is_empty:
             raise ShapeError("a grouped GEMM with offsets needs K of at least 1, and an alpha that is not 0")
         work = dispatch.workload(problem)
-        work = work._replace(m=-(-work.m // count), k_major=(True, work.k_major[1]))  # a group may start at any row
+        work = work._replace(m=ceil_div(work.m, count), k_major=(True, work.k_major[1]))  # a group may start at any row
         slot = FIRST_OUTPUT_SLOT + len(results) + len(group.traces.sources if group.traces else ())
         schedule = _StackedSchedule(problem, choose(work, call.config, call.machine), call.backend, View.of(ends, slot))
         remember(_remembered, key, (schedule, results), _MAX_REMEMBERED)
     schedule, results = _remembered[key]
-    dispatch.check_integers(dispatch.integer_range(schedule.problem), request)
+    dispatch.check_integers(dispatch.scalar_range(schedule.problem), request)
     with call.begin([group], ends) as running:
         workspace = running.workspace(schedule.workspace_bytes) if schedule.workspace_bytes else 0
         values, made = dispatch.slot_values(running, request, group.traces, results, workspace)
@@ -275,7 +271,7 @@ def _listed(a: Any, b: Any, given: dict[str, Any]) -> list[Any]:
     schedules, results, shared = _remembered.get(key) or remember(
         _remembered, key, _plan_lists(call, groups, overlaps), _MAX_REMEMBERED
     )
-    dispatch.check_integers(dispatch.integer_range(schedules[0].problem), requests[0])
+    dispatch.check_integers(dispatch.scalar_range(schedules[0].problem), requests[0])
     offsets = [0, *itertools.accumulate(schedule.workspace_bytes for schedule in schedules)]
     with call.begin(groups) as running:
         workspace = running.workspace(offsets[-1]) if offsets[-1] else 0

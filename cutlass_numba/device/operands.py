@@ -11,6 +11,7 @@ from cutlass_numba.compiler import Parameter, Pointer, TensorMapParameter
 from cutlass_numba.device.problem import MAX_EXTENT
 from cutlass_numba.device.view import ALIGNMENT, Scalar, Shape, View, spacing
 from cutlass_numba.dtypes import DType
+from cutlass_numba.kernel.scheduler import ceil_div
 from cutlass_numba.layout.swizzle import SwizzledTile
 from cutlass_numba.runtime import Slot, TensorMap
 from cutlass_numba.threadblock.mma_mixed_input import PAIR_PERIOD
@@ -114,7 +115,7 @@ def with_prologue(stored: TmaTensor, view: Any, shape: Shape, tile_k: int) -> Tr
 def tma_argument(view: View, shape: Shape, box: tuple[int, int], tile: SwizzledTile) -> TmaTensor:
     """For TMA, which moves a `box` at a time to or from `tile`. The last axis is the contiguous one."""
     each = spacing(view.dtype)  # TMA moves narrower elements as bytes
-    extents, strides, steps = [-(-shape[-1] // each), shape[-2]], [_pitch_bytes(view, shape)], list[int]()
+    extents, strides, steps = [ceil_div(shape[-1], each), shape[-2]], [_pitch_bytes(view, shape)], list[int]()
     if len(shape) > 2:
         extent, unit, steps = _batch_axis(view, shape)
         extents, strides = [*extents, extent], [*strides, unit]

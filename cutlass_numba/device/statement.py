@@ -12,6 +12,7 @@ from cutlass_numba.device.request import Request
 from cutlass_numba.device.view import Shape, spacing
 from cutlass_numba.dtypes import DType, as_dtype
 from cutlass_numba.errors import DTypeError, ShapeError
+from cutlass_numba.kernel.scheduler import ceil_div
 from cutlass_numba.runtime import Array
 
 _NUMBER_TYPES = {bool: dtypes.int32, int: dtypes.int32, float: dtypes.float32, complex: dtypes.complex64}
@@ -28,6 +29,13 @@ class Settings(NamedTuple):
     has_prologue_a: bool = False
     has_prologue_b: bool = False
 
+    @staticmethod
+    def from_keywords(kw: dict[str, Any]) -> "Settings":
+        """From any of `gemm`'s keywords."""
+        given = {name: kw[name] for name in Settings._fields if name in kw}
+        has_a, has_b = kw.get("prologue_a") is not None, kw.get("prologue_b") is not None
+        return Settings(**given, has_prologue_a=has_a, has_prologue_b=has_b)
+
 
 class Result(NamedTuple):
     """`storage` is the shape and type of the array that holds it, which differ where it is packed."""
@@ -42,7 +50,7 @@ class Result(NamedTuple):
             return Result(shape, dtype, (shape, dtype))
         if not shape:
             raise DTypeError(f"a single {dtype} has no axis to be packed along; use a wider out_dtype")
-        return Result(shape, dtype, ((*shape[:-1], -(-shape[-1] // spacing(dtype))), dtypes.uint8))
+        return Result(shape, dtype, ((*shape[:-1], ceil_div(shape[-1], spacing(dtype))), dtypes.uint8))
 
 
 def _has_repeated_elements(array: Array) -> bool:

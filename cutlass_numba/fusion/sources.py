@@ -30,11 +30,13 @@ class Captured(NamedTuple):
     strides: tuple[int, ...]
     repeats: tuple[int, ...]
 
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether the trace steps through the array by its own strides, from its first element."""
+        return (self.offset, self.strides) == (0, self.array.strides) and max(self.repeats, default=1) == 1
+
 
 class Reduced(NamedTuple):
     """The result of the trace's reduction that has this `number`."""
 
     number: int
-
-
-Source = Element | Number | Captured | Reduced

@@ -12,7 +12,7 @@ from cutlass_numba.device import GemmConfig, Operation, manifest
 from cutlass_numba.device.arithmetic import MATHS, Arithmetic
 from cutlass_numba.device.library import matches
 from cutlass_numba.errors import ConfigError
-from cutlass_numba.profiler.case import LAYOUTS, TYPES, Case, Tensor, read_suite
+from cutlass_numba.profiler.case import LAYOUTS, TYPES, Case, Tensor, read_suite, type_name
 from cutlass_numba.profiler.fills import Distribution
 from cutlass_numba.target import TARGETS
 
@@ -141,7 +141,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _fits(patterns: list[tuple[str, str]] | None, operation: Operation, layout: str) -> bool:
-    name = "tf32" if operation.math == "tf32" else next(n for n, t in TYPES.items() if t == operation.dtype)
+    name = "tf32" if operation.math == "tf32" else type_name(operation.dtype)
     return patterns is None or any(n in ("*", name) and own in ("", "*", layout) for n, own in patterns)
 
 
@@ -243,10 +243,10 @@ def cases(flags: Any) -> list[Case]:
     sizes = [getattr(flags, name) or [1024] for name in "mnk"]
     clusters = itertools.product(*(getattr(flags, f"cluster_{axis}") or [None] for axis in "mnk"))
     tunings = list(itertools.product(flags.split_k_slices, flags.split_k_mode, flags.stages or [None], clusters))
-    found = []
+    kernels, found = _kernels(flags), []
     for m, n, k, batch, alpha, beta in itertools.product(*sizes, flags.batch_count, flags.alpha, flags.beta):
         for (a, b, own, config), math, accumulator, tuning in itertools.product(
-            _kernels(flags), flags.math, flags.accum, tunings
+            kernels, flags.math, flags.accum, tunings
         ):
             fields = dict(zip(("split_k", "split_k_mode", "stages"), tuning, strict=False))
             fields["cluster"] = tuple(count or 1 for count in tuning[3]) if any(tuning[3]) else None

@@ -72,9 +72,7 @@ def _step(step: Step, arguments: list[Any]) -> Any:
 
 def _viewed(tensor: torch.Tensor, source: Captured, shape: tuple[int, ...]) -> torch.Tensor:
     array = source.array
-    if (source.offset, source.strides, shape) == (0, array.strides, array.shape) and max(
-        source.repeats, default=1
-    ) == 1:
+    if source.is_as_stored and shape == array.shape:
         return tensor
     # Laid out as the array that was traced, and indexed by the offsets that the kernel uses.
     own, wanted = torch.zeros((), dtype=torch.int64, device=tensor.device), source.offset

@@ -50,9 +50,7 @@ def _built(module: Any, flags: Any, default: str, marker: str, **given: Any) -> 
 
 
 def _atom(name: str) -> Any:
-    groups = (
-        arch.WgmmaAtom(n, *types) for n in range(8, 257, 8) for types in [(dtypes.float16,) * 2 + (dtypes.float32,)]
-    )
+    groups = (arch.WgmmaAtom(n, dtypes.float16, dtypes.float16, dtypes.float32) for n in range(8, 257, 8))
     atoms = {atom.opcode: atom for atom in reversed((*arch.MMA_ATOMS, *arch.SCALAR_ATOMS, *groups))}  # type: ignore[attr-defined]
     for opcode in reversed(atoms):
         if set(name.split(".")) <= set(opcode.split(".")):
