@@ -36,7 +36,8 @@ def test_arithmetic_has_the_types_of_numpy_2():
             for y in (*values, 1, 0.1):
                 note(x * y)
 
-    cn.jit(lambda arrays: combine([array[0] for array in arrays], note)).ptx(samples)
+    # Not through cn.jit, whose cache would skip the compile that takes the notes.
+    compile_ptx(lambda *values: combine(values, note), tuple(Parameter(x.dtype) for x in samples), "sm_80")
     in_kernel, seen[:] = list(seen), []
     combine([array[0] for array in samples], note)
     assert in_kernel == seen
