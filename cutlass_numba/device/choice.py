@@ -16,7 +16,7 @@ from cutlass_numba.device.config import GemmConfig, Shape
 from cutlass_numba.device.cost import Tiling, Workload, estimate, repack_cycles, resident_blocks, usable_multiprocessors
 from cutlass_numba.dtypes import sizeof_bits
 from cutlass_numba.errors import ConfigError
-from cutlass_numba.kernel.scheduler import ceil_div
+from cutlass_numba.layout.coord import ceil_div
 from cutlass_numba.target import Target
 from cutlass_numba.threadblock.default_mma_core import tensor_op_atoms
 

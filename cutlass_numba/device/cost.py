@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cutlass_numba.device.arithmetic import Arithmetic
 from cutlass_numba.dtypes import DType, is_complex, sizeof_bits
-from cutlass_numba.kernel.scheduler import ceil_div
+from cutlass_numba.layout.coord import ceil_div
 from cutlass_numba.threadblock.default_mma_core import takes_tma
 
 Shape = tuple[int, int, int]

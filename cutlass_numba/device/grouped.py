@@ -27,7 +27,8 @@ from cutlass_numba.device.view import Shape, View
 from cutlass_numba.errors import CompileError, ConfigError, DTypeError, ShapeError
 from cutlass_numba.kernel.fixup import Unsplit
 from cutlass_numba.kernel.gemm_grouped import GemmGrouped, GroupedScheduler
-from cutlass_numba.kernel.scheduler import TileGrid, TileScheduler, ceil_div
+from cutlass_numba.kernel.scheduler import TileGrid, TileScheduler
+from cutlass_numba.layout.coord import ceil_div
 from cutlass_numba.runtime import Array, Slot, as_array, resolve_target, select_backend
 from cutlass_numba.runtime.fingerprint import fingerprint
 from cutlass_numba.runtime.host import to_numpy

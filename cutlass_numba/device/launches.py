@@ -12,7 +12,7 @@ from cutlass_numba.device.view import ALIGNMENT, Shape, View, spacing
 from cutlass_numba.dtypes import DType, sizeof_bits
 from cutlass_numba.errors import ShapeError
 from cutlass_numba.kernel.repack import Repack
-from cutlass_numba.kernel.scheduler import ceil_div
+from cutlass_numba.layout.coord import ceil_div
 from cutlass_numba.runtime import build
 from cutlass_numba.runtime.array import contiguous_strides
 from cutlass_numba.target import Target

@@ -11,7 +11,7 @@ from cutlass_numba.compiler import Parameter, Pointer, TensorMapParameter
 from cutlass_numba.device.problem import MAX_EXTENT
 from cutlass_numba.device.view import ALIGNMENT, Scalar, Shape, View, spacing
 from cutlass_numba.dtypes import DType
-from cutlass_numba.kernel.scheduler import ceil_div
+from cutlass_numba.layout.coord import ceil_div
 from cutlass_numba.layout.swizzle import SwizzledTile
 from cutlass_numba.runtime import Slot, TensorMap
 from cutlass_numba.threadblock.mma_mixed_input import PAIR_PERIOD

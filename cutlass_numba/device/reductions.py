@@ -14,7 +14,7 @@ from cutlass_numba.device.view import Scalar, View
 from cutlass_numba.epilogue.reduction import PartialReduction
 from cutlass_numba.errors import ShapeError
 from cutlass_numba.kernel.finish_reductions import FinishReductions, States
-from cutlass_numba.kernel.scheduler import ceil_div
+from cutlass_numba.layout.coord import ceil_div
 from cutlass_numba.numeric import Reducer
 from cutlass_numba.runtime.array import contiguous_strides
 

@@ -19,7 +19,8 @@ from cutlass_numba.epilogue.visitor import Visitor
 from cutlass_numba.errors import CompileError, ShapeError
 from cutlass_numba.kernel.fixup import ParallelSplit, SerialSplit, Unsplit
 from cutlass_numba.kernel.reduce_split_k import ReduceSplitK
-from cutlass_numba.kernel.scheduler import StreamKScheduler, TileGrid, TileScheduler, ceil_div
+from cutlass_numba.kernel.scheduler import StreamKScheduler, TileGrid, TileScheduler
+from cutlass_numba.layout.coord import ceil_div
 from cutlass_numba.numeric import widened
 from cutlass_numba.threadblock.storage import round_up
 

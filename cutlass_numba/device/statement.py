@@ -12,7 +12,7 @@ from cutlass_numba.device.request import Request
 from cutlass_numba.device.view import Shape, spacing
 from cutlass_numba.dtypes import DType, as_dtype
 from cutlass_numba.errors import DTypeError, ShapeError
-from cutlass_numba.kernel.scheduler import ceil_div
+from cutlass_numba.layout.coord import ceil_div
 from cutlass_numba.runtime import Array
 
 _NUMBER_TYPES = {bool: dtypes.int32, int: dtypes.int32, float: dtypes.float32, complex: dtypes.complex64}

@@ -8,10 +8,7 @@ import numpy as np
 
 from cutlass_numba.arch.divide import FastDivmod, unravel
 from cutlass_numba.compiler import Component, Parameter, cuda, device_function, select
-
-
-def ceil_div(number: int, divisor: int) -> int:
-    return -(-number // divisor)
+from cutlass_numba.layout.coord import ceil_div
 
 
 def _number(value: int) -> Parameter:

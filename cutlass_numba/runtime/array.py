@@ -124,7 +124,7 @@ class Framework:
         return result
 
     def mark_written(self, obj: Any) -> None:
-        """Tells the framework that a kernel changes `array` in place."""
+        """Tells the framework that a kernel changes `obj` in place."""
 
     def with_gradient(self, *call: Any) -> Any:
         """Runs a GEMM so that it can be differentiated. Needed by adapters that set `needs_gradient`."""

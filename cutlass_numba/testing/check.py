@@ -11,6 +11,7 @@ from cutlass_numba.device import Plan
 from cutlass_numba.device.arithmetic import Arithmetic
 from cutlass_numba.dtypes import as_dtype, is_integer
 from cutlass_numba.errors import ConfigError, Error
+from cutlass_numba.layout.coord import ceil_div
 from cutlass_numba.runtime import JitKernel
 from cutlass_numba.runtime.host import to_numpy
 from cutlass_numba.testing import strategies
@@ -22,7 +23,7 @@ BLOCK = 16
 
 
 def _square_grid(m: int, n: int) -> tuple:
-    return (-(-max(m, n) // BLOCK),) * 2, (BLOCK, BLOCK)
+    return (ceil_div(max(m, n), BLOCK),) * 2, (BLOCK, BLOCK)
 
 
 def _launcher(kernel: JitKernel, launch: Callable[[int, int], tuple]) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ from cutlass_numba.arch.wgmma import WgmmaAtom
 from cutlass_numba.dtypes import sizeof_bits
 from cutlass_numba.emulator.report import BANKS
 from cutlass_numba.errors import ConfigError, ShapeError
+from cutlass_numba.layout.coord import ceil_div
 from cutlass_numba.testing.owners import tile_owners
 from cutlass_numba.viz.picture import Grid, Picture
 
@@ -98,7 +99,7 @@ def plan(plan: Any) -> Picture:
     """How a plan tiles its result among threadblocks, a threadblock's tile among warps, and a warp's among lanes."""
     config, problem, loop = plan.config, plan._schedule.problem, plan._hierarchy.mainloop
     (m, n, k), extent = config.threadblock, (problem.m, problem.n)[:: -1 if config.swap_operands else 1]
-    counts = [max(1, -(-whole // side)) for whole, side in zip(extent, (m, n), strict=True)]
+    counts = [max(1, ceil_div(whole, side)) for whole, side in zip(extent, (m, n), strict=True)]
     rows, columns = np.indices([min(count, MOST_TILES) for count in counts])
     note = f", of which the first {rows.shape[0]} x {rows.shape[1]}" * (max(counts) > MOST_TILES)
     names = np.char.add(np.char.add(rows.astype(str), ","), columns.astype(str))
