@@ -84,7 +84,7 @@ class _Call:
         arrays = [_described(buffer, like, stream) for buffer, like in zip(buffers, self.likes, strict=True)]
         out = [_described(buffer, _dense(*x), stream) for buffer, x in zip(written, self.results, strict=True)]
         with options(**self.in_force._asdict()):  # XLA calls from a thread of its own
-            launch(self.recipe, self.values(arrays), tuple(out), stream)
+            launch(self.recipe, self.values(arrays), out=tuple(out), stream=stream)
 
     def __call__(self, *arrays: Any) -> tuple:
         # Unless JAX has been asked for 64 bits, such an output is written as pairs of words, and the low one is kept.

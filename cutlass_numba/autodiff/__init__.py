@@ -5,8 +5,8 @@ one, and `backward` states its gradient as more recipes, so that it can be diffe
 """
 
 from cutlass_numba.autodiff.backward import backward, saving
-from cutlass_numba.autodiff.launch import launch
+from cutlass_numba.autodiff.launch import Shortcuts, launch
 from cutlass_numba.autodiff.outline import Outline
 from cutlass_numba.autodiff.recipe import Library, Recipe
 
-__all__ = ["Library", "Outline", "Recipe", "backward", "launch", "saving"]
+__all__ = ["Library", "Outline", "Recipe", "Shortcuts", "backward", "launch", "saving"]

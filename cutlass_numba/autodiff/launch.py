@@ -1,6 +1,7 @@
 """Runs a recipe on real arrays, by the path of `cn.gemm` and with its fast path."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from cutlass_numba import dtypes
@@ -9,7 +10,8 @@ from cutlass_numba.device.api import planner_for
 from cutlass_numba.device.grouped import GroupedPlanner
 from cutlass_numba.device.planner import Planner
 from cutlass_numba.device.problem import NOTHING_FUSED, Arguments, Fusions
-from cutlass_numba.runtime import Packed, as_array, default_backend_name, unpack
+from cutlass_numba.runtime import Basis, Memo, Packed, as_array, current_options, default_backend_name, unpack
+from cutlass_numba.runtime.repeat import Repeat
 
 
 class _Multiplier(Planner):
@@ -44,8 +46,45 @@ def _readable(x: Any) -> Any:
     return unpack(x) if type(x) is Packed and as_array(x).groups else x
 
 
-def launch(recipe: Recipe, values: Values, out: tuple | None = None, stream: Any = None) -> tuple:
+class _Shortcut:
+    """A fast path, and where its arrays are among a recipe's values."""
+
+    def __init__(self, values: Values, repeat: Repeat, arrays: list[Any], numbers: tuple) -> None:
+        places = [[i for i, value in enumerate(values) if value is x] for x in arrays]
+        self.repeat, self.numbers, self.is_whole = repeat, numbers, all(places)
+        self.places = [found[0] for found in places if found]
+        self.twins = {(found[0], other) for found in places for other in found[1:]}  # they may be two the next time
+
+    def run(self, values: Values) -> Any:
+        for first, second in self.twins:
+            if values[first] is not values[second]:
+                return None
+        return self.repeat.run([*map(values.__getitem__, self.places)], self.numbers)
+
+
+class Shortcuts(Memo[tuple, _Shortcut]):
+    """The fast paths that last served one recipe with one set of numbers, by the options and the back end in force."""
+
+    def __init__(self) -> None:
+        super().__init__(4, Basis.KERNELS, Basis.TUNING)
+
+    def learn(self, in_force: tuple, values: Values, repeat: Repeat, arrays: list[Any], numbers: tuple) -> None:
+        if (shortcut := _Shortcut(values, repeat, arrays, numbers)).is_whole:
+            self.pop(in_force, None)
+            self.keep(in_force, shortcut)
+
+
+def launch(
+    recipe: Recipe, values: Values, shortcuts: Shortcuts | None = None, *, out: tuple | None = None, stream: Any = None
+) -> tuple:
     """Its results. A packed one is given as its bytes."""
+    backend, tell = recipe.settings.backend or default_backend_name(), None
+    if shortcuts is not None:
+        in_force = current_options(), backend
+        shortcut = shortcuts.get(in_force)
+        if shortcut and (made := shortcut.run(values)) is not None:
+            return made if type(made) is tuple else (made,)
+        tell = partial(shortcuts.learn, in_force, values)
     a, b, c, alpha, beta = values[:FIRST_ARGUMENT]
     fusions, settings = NOTHING_FUSED, recipe.settings
     if recipe.epilogue or recipe.prologue_a or recipe.prologue_b:
@@ -55,6 +94,6 @@ def launch(recipe: Recipe, values: Values, out: tuple | None = None, stream: Any
     offsets = None
     if recipe.is_grouped:
         kind, offsets = _GroupedMultiplier, values[-1]
-    planner = planner_for(kind, (*settings[:-1], settings.backend or default_backend_name()))
-    made = planner.run(a, a if b is None else b, c, alpha, beta, out, fusions, stream, offsets)
+    planner = planner_for(kind, (*settings[:-1], backend))
+    made = planner.run(a, a if b is None else b, c, alpha, beta, out, fusions, stream, offsets, tell=tell)
     return tuple([x.data if type(x) is Packed else x for x in (made if type(made) is tuple else (made,))])

@@ -1,5 +1,6 @@
 """Keeps the schedules of calls that have the same settings, and runs the right one."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -18,9 +19,11 @@ from cutlass_numba.quantized.operand import as_operand, plain_part
 from cutlass_numba.runtime import Backend, Memo, current_options, resolve_target, select_backend, stream_block
 from cutlass_numba.runtime.arrays.adapters import framework_of
 from cutlass_numba.runtime.paired import Paired, unpaired
-from cutlass_numba.runtime.repeat import Repeats
+from cutlass_numba.runtime.repeat import Repeat, Repeats
 
 MAX_SCHEDULES = 1024
+
+Listener = Callable[[Repeat, list[Any], tuple], None]  #: takes a fast path, and the arrays and numbers that it ran on
 
 
 class Planner:
@@ -52,8 +55,10 @@ class Planner:
         fusions: Fusions,
         stream: Any,
         offsets: Any = None,
+        *,
+        tell: Listener | None = None,
     ) -> Any:
-        """Takes the fast path, if a call like this one has made it."""
+        """Takes the fast path, if a call like this one has made it, and then calls `tell`."""
         if stream is not None and (block := stream_block(as_operand(a, "a"), stream)):
             with block:
                 return self.run(a, b, c, alpha, beta, out, fusions, None, offsets)
@@ -76,6 +81,8 @@ class Planner:
             repeats = ()
         for repeat in repeats:
             if alpha and (result := repeat.run(arrays, (alpha, beta, *survey.numbers))) is not None:
+                if tell is not None:
+                    tell(repeat, arrays, (alpha, beta, *survey.numbers))
                 return result
 
         given = (a, b, c, alpha, beta) if offsets is None else (a, b, c, alpha, beta, offsets)

@@ -1,14 +1,16 @@
 """Takes over a call of `cn.gemm` that PyTorch is recording: traces it, once, and gives it to the operator."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
 from cutlass_numba import dtypes
-from cutlass_numba.autodiff import Outline
+from cutlass_numba.autodiff import Library, Outline
 from cutlass_numba.autodiff.recipe import ALPHA, BETA
 from cutlass_numba.device.planner import MAX_SCHEDULES, Planner
 from cutlass_numba.device.problem import Fusions, Settings
@@ -21,18 +23,30 @@ from cutlass_numba.runtime.arrays.adapters.torch import is_intercepted
 from cutlass_numba.runtime.arrays.array import outlining
 from cutlass_numba.runtime.arrays.host import to_numpy
 from cutlass_numba.target import target_named
-from cutlass_numba.torch.operator import TORCH
+from cutlass_numba.torch.blanks import filler, taken_apart
+from cutlass_numba.torch.operator import TORCH, bound, is_in_forward_mode
+from cutlass_numba.torch.tape import Tapes
 from cutlass_numba.torch.tensors import torch_dtype
 
 _NUMBERS = (int, float, complex, bool, type(None))
 
 
-class _Known(NamedTuple):
-    outline: Outline
-    captured: list[int]  # where each captured array is among a survey's
+class _Site:
+    """What is kept of a call, for those that would be traced alike. `captured` are places among a survey's arrays."""
+
+    def __init__(self, outline: Outline, captured: list[int]) -> None:
+        self.outline, self.captured, self.tapes = outline, captured, Tapes(TORCH, bound)
+
+    def run(self, operands: list[Any], surveyed: list[Any]) -> Any:
+        blanked, tensors, _ = taken_apart([*operands, *[surveyed[i] for i in self.captured]])
+        return self.tapes.run(partial(self._outlined, blanked), blanked, tensors)
+
+    def _outlined(self, blanked: tuple, library: Library, tensors: Sequence[torch.Tensor]) -> Any:
+        values, count = filler(blanked, ())(tensors), len(blanked) - len(self.captured)
+        return self.outline.run(library, values[:count], values[count:])
 
 
-_known: WeakKeyDictionary[Planner, Memo[tuple, _Known]] = WeakKeyDictionary()  # a plan's keys hold its arrays
+_sites: WeakKeyDictionary[Planner, Memo[tuple, _Site]] = WeakKeyDictionary()  # a plan's keys hold its arrays
 
 
 def _traits(x: Any) -> Any:
@@ -109,11 +123,12 @@ def recorded(planner: Planner, given: tuple, out: Any, fusions: Fusions, survey:
             operands[i] = x.to(like.device) if x.requires_grad or is_intercepted([x]) else x.item()
 
     key: tuple = ()
-    if out is None and survey is not UNKNOWN and not is_intercepted([like, *survey.arrays]):
-        traits = tuple(map(_traits, (*operands, *survey.arrays)))
+    inputs = *operands, *survey.arrays
+    if out is None and survey is not UNKNOWN and not (is_in_forward_mode() or is_intercepted((like, *inputs))):
+        traits = tuple(map(_traits, inputs))
         key = () if None in traits else (traits, survey.key, *survey.numbers)
-        if planner in _known and (known := _known[planner].get(key)):
-            return known.outline.run(TORCH, operands, [survey.arrays[i] for i in known.captured])
+        if (sites := _sites.get(planner)) and (site := sites.get(key)):
+            return site.run(operands, survey.arrays)
 
     with outlining():
         a, b, c, alpha, beta, *offsets = operands
@@ -127,8 +142,8 @@ def recorded(planner: Planner, given: tuple, out: Any, fusions: Fusions, survey:
     surveyed = {id(x): i for i, x in enumerate(survey.arrays)}
     is_listed = arguments.traces.is_lasting and all(id(x.source) in surveyed for x in captured)
     if key and is_listed and survey.is_pure() and (survey is NOTHING or survey.equals(survey_of(fusions))):
-        positions = [surveyed[id(x.source)] for x in captured]
-        _known.setdefault(planner, Memo(MAX_SCHEDULES)).keep(key, _Known(outline, positions))
+        site = _Site(outline, [surveyed[id(x.source)] for x in captured])
+        return _sites.setdefault(planner, Memo(MAX_SCHEDULES)).keep(key, site).run(operands, survey.arrays)
     described = zip(operands, arguments.inputs, strict=False)
     operands = [_as_tensor(x if type(x) in (Quantized, Paired) else own, like.device) for x, own in described]
     return _written(out, outline.run(TORCH, operands, [_as_tensor(x, like.device) for x in captured]))

@@ -32,7 +32,7 @@ def batched(
     """The results, with the mapped axis first. `axes` says where each tensor has it."""
     recipe, pairs = call.recipe, list(zip(tensors, axes, strict=True))
 
-    def values_at(index: int) -> list[Any]:
+    def values_at(index: int) -> Values:
         return call.values([x if axis is None else x.select(axis, index) for x, axis in pairs])
 
     one = values_at(0)
@@ -41,7 +41,7 @@ def batched(
     if ranks is None or sum(is_mapped) < len(axes) - list(axes).count(None):  # the second for the bytes of a Packed
         each = [library.run(recipe, values_at(index)) for index in range(count)]
         return tuple(map(torch.stack, zip(*each, strict=True)))
-    values = call.values([x if axis is None else x.movedim(axis, 0) for x, axis in pairs])
+    values = list(call.values([x if axis is None else x.movedim(axis, 0) for x, axis in pairs]))
     stretched = {A} | ({B} if any(is_mapped[recipe.spans[2]]) else set())  # so that the product has the axis
     for i, x in enumerate(values):
         if is_mapped[i] or i in stretched:

@@ -3,8 +3,8 @@
 Its gradients are calls of itself. A call that nothing is recording skips the dispatcher, and is the same launch.
 """
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache, partial
 from math import prod
 from typing import Any
 
@@ -12,14 +12,15 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import register_flop_formula
 
-from cutlass_numba.autodiff import Recipe, backward, launch, saving
+from cutlass_numba.autodiff import Library, Recipe, Shortcuts, backward, launch, saving
 from cutlass_numba.autodiff.recipe import A, Values
-from cutlass_numba.autodiff.text import SIZE, TENSOR, Wrapper, as_text, from_text
-from cutlass_numba.autodiff.wrappers import WRAPPERS, is_wrapper
+from cutlass_numba.autodiff.text import TENSOR, Wrapper, as_text, from_text
 from cutlass_numba.errors import ConfigError
 from cutlass_numba.runtime import current_options, options
 from cutlass_numba.runtime.arrays.adapters.torch import is_intercepted
 from cutlass_numba.torch.batching import batched
+from cutlass_numba.torch.blanks import filler, owners_in, taken_apart
+from cutlass_numba.torch.tape import Tapes
 from cutlass_numba.torch.tensors import Tensors, torch_dtype
 
 _registry = torch.library.Library("cutlass_numba", "DEF")
@@ -40,10 +41,21 @@ class _Call:
 
     def __init__(self, recipe: Recipe, blanked: tuple, sizes: Sequence[Any]) -> None:
         self.recipe, self.blanked, self.sizes = recipe, blanked, sizes
-        self.owners = _owners(blanked)
+        self.owners = owners_in(blanked)
+        self.values = filler(blanked, sizes)
 
-    def values(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        return _filled(self.blanked, iter(tensors), iter(self.sizes))
+    @staticmethod
+    def of(recipe: Recipe, values: Values) -> tuple["_Call", list[torch.Tensor]]:
+        blanked, tensors, sizes = taken_apart(values)
+        return _Call(recipe, blanked, sizes), tensors
+
+    @cached_property
+    def shortcuts(self) -> Shortcuts:
+        return Shortcuts()
+
+    @cached_property
+    def backward_tapes(self) -> Tapes:
+        return Tapes(TORCH, bound)
 
     def spread(self, items: Sequence[Any], absent: Any) -> list[Any]:
         """From one item for each tensor to one for each value. Those of the tensors inside a wrapper are left out."""
@@ -74,91 +86,95 @@ class _Call:
                     "or write the operand as a prologue"
                 )
 
-    def dispatched(self, tensors: Sequence[torch.Tensor]) -> tuple:
+    def dispatched(self, *tensors: torch.Tensor) -> tuple:
         return tuple(torch.ops.cutlass_numba.gemm.default(tensors, self.sizes, as_text(self.recipe, self.blanked)))
 
-    def unrecorded(self, tensors: Sequence[torch.Tensor]) -> tuple:
+    def launched(self, *tensors: torch.Tensor) -> tuple:
+        return launch(self.recipe, self.values(tensors), self.shortcuts)
+
+    def unrecorded(self, *tensors: torch.Tensor) -> tuple:
         if not is_intercepted(tensors):
-            return launch(self.recipe, self.values(tensors))
+            return self.launched(*tensors)
         with torch._C._AutoDispatchBelowAutograd():
-            return self.dispatched(tensors)
+            return self.dispatched(*tensors)
+
+    def prepare(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Makes the recipe also give what the gradients of these will need. False if they have none."""
+        needs = [x.requires_grad and torch.is_grad_enabled() for x in tensors]
+        self.check_gradients(needs)
+        if is_in_forward_mode():  # any may have a tangent
+            needs = [True] * len(tensors)
+        if any(needs):
+            self.recipe, self.saved = saving(self.recipe, self.needed(needs))
+        return any(needs)
+
+    def recorded(self, function: type[torch.autograd.Function], *tensors: torch.Tensor) -> tuple:
+        results = function.apply(self, *tensors)
+        return results[: self.saved.start] + results[self.saved.stop :]
+
+    def gradients(
+        self, needs: Sequence[bool], is_seeded: Sequence[bool], library: Library, tensors: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor | None]:
+        """`tensors` are the call's, those that it saved, and the gradient of each result that `is_seeded`."""
+        self.check_gradients(needs)
+        rest = iter(tensors[len(needs) :])
+        saved = {i: next(rest) for i in self.saved}
+        seeds = [next(rest) if is_given else None for is_given in is_seeded]
+        found = backward(library, self.recipe, self.values(tensors), saved, seeds, self.needed(needs))
+        return self.gathered(found, needs)
 
 
-def _count(blanked: Any) -> int:
-    return sum([_count(x) for _, x in blanked.fields]) if type(blanked) is Wrapper else int(blanked == TENSOR)
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
 
 
-def _owners(blanked: tuple) -> list[int]:
-    """For each tensor, the position of the value that it is or is in."""
-    owners = []
-    for i, x in enumerate(blanked):
-        if type(x) is str or type(x) is Wrapper:
-            owners += [i] * _count(x)
-    return owners
-
-
-def _blanked(x: Any, tensors: list[torch.Tensor], sizes: list[Any]) -> Any:
-    if x is None or type(x) in (int, float):
-        return x
-    if isinstance(x, torch.Tensor):
-        tensors.append(x)
-        return TENSOR
-    if isinstance(x, torch.SymInt):
-        sizes.append(x)
-        return SIZE
-    if is_wrapper(x):
-        fields = WRAPPERS[type(x).__name__].fields(x).items()
-        return Wrapper(type(x).__name__, tuple([(name, _blanked(y, tensors, sizes)) for name, y in fields]))
-    return x
-
-
-def _filled(blanked: Sequence[Any], tensors: Iterator[torch.Tensor], sizes: Iterator[Any]) -> list[Any]:
-    values = []
-    for x in blanked:
-        if type(x) is Wrapper:
-            names, fields = zip(*x.fields, strict=True)
-            x = WRAPPERS[x.kind].made(**dict(zip(names, _filled(fields, tensors, sizes), strict=True)))
-        elif type(x) is str and x in (TENSOR, SIZE):
-            x = next(tensors if x == TENSOR else sizes)
-        values.append(x)
-    return values
+def _is_unrecorded(tensors: Sequence[torch.Tensor]) -> bool:
+    return not (torch.is_grad_enabled() or is_in_forward_mode() or is_intercepted(tensors))
 
 
 def _remember(ctx: Any, call: _Call, tensors: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
     ctx.call, ctx.options = call, current_options()
     kept = *tensors, *[results[i] for i in call.saved]
     ctx.save_for_backward(*kept)
-    if forward_ad._current_level >= 0:
+    if is_in_forward_mode():
         ctx.save_for_forward(*kept)
     ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, kept: Sequence[torch.Tensor], seeds: Values, needs: Sequence[bool]) -> list[Any]:
-    call, count = ctx.call, len(needs)
-    call.check_gradients(needs)
-    saved = dict(zip(call.saved, kept[count:], strict=True))
-    # Autograd runs this after the caller's `options` block has ended, and on a GPU in a thread of its own.
-    with contextlib.nullcontext() if ctx.options == current_options() else options(**ctx.options._asdict()):
-        found = backward(TORCH, call.recipe, call.values(kept), saved, seeds, call.needed(needs))
-    return call.gathered(found, needs)
+def _gradients(ctx: Any, kept: list[torch.Tensor], seeds: Values, needs: tuple[bool, ...]) -> list[Any]:
+    """It takes over the list of what was `kept`."""
+    if ctx.options != current_options():  # the caller's block has ended, and on a GPU this is another thread
+        with options(**ctx.options._asdict()):
+            return _differentiated(ctx.call, kept, seeds, needs)
+    return _differentiated(ctx.call, kept, seeds, needs)
+
+
+def _differentiated(call: _Call, tensors: list[torch.Tensor], seeds: Values, needs: tuple[bool, ...]) -> list[Any]:
+    is_seeded = tuple([x is not None for x in seeds])
+    tensors += [x for x in seeds if x is not None]
+    if not _is_unrecorded(tensors):
+        return call.gradients(needs, is_seeded, TORCH, tensors)
+    return call.backward_tapes.run(partial(call.gradients, needs, is_seeded), (needs, is_seeded), tensors)
 
 
 class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *tensors: torch.Tensor) -> tuple:
-        results = call.unrecorded(tensors)
+        results = call.unrecorded(*tensors)
         _remember(ctx, call, tensors, results)
         return results
 
     @staticmethod
     def backward(ctx: Any, *seeds: torch.Tensor | None) -> tuple:
-        return None, *_gradients(ctx, ctx.saved_tensors, seeds, ctx.needs_input_grad[1:])
+        kept = list(ctx.saved_tensors)
+        ctx.maybe_clear_saved_tensors()  # unless the graph is retained, each is then freed after its last use
+        return None, *_gradients(ctx, kept, seeds, ctx.needs_input_grad[1:])
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple:
         """The backward pass is linear in its seeds, and its transpose is the forward derivative."""
         kept = [forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors]
-        needs = [x is not None for x in tangents]
+        needs = tuple([x is not None for x in tangents])
         results = ctx.call.recipe.results(ctx.call.values(kept))
         zeros = [
             torch.zeros((), dtype=torch_dtype(x.storage[1]), device=kept[0].device).expand(x.shape) for x in results
@@ -166,7 +182,7 @@ class _Recorded(torch.autograd.Function):
         inexact = [i for i, x in enumerate(zeros) if x.is_floating_point() or x.is_complex()]
 
         def transposed(seeds: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
-            found = _gradients(ctx, kept, list(map(seeds.get, range(len(zeros)))), needs)
+            found = _gradients(ctx, list(kept), list(map(seeds.get, range(len(zeros)))), needs)
             return {i: x for i, x in enumerate(found) if x is not None} | {-1: seeds[inexact[0]]}
 
         if not inexact:
@@ -182,7 +198,7 @@ class _Transformed(_Recorded):
 
     @staticmethod
     def forward(call: _Call, *tensors: torch.Tensor) -> tuple:  # type: ignore[override]
-        return call.unrecorded(tensors)
+        return call.unrecorded(*tensors)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
@@ -194,43 +210,43 @@ class _Transformed(_Recorded):
         return results, (0,) * len(results)
 
 
-def _recorded(function: type[_Recorded], call: _Call, tensors: Sequence[torch.Tensor]) -> tuple:
-    needs = [x.requires_grad and torch.is_grad_enabled() for x in tensors]
-    call.check_gradients(needs)
-    if forward_ad._current_level >= 0:  # any may have a tangent
-        needs = [True] * len(tensors)
-    if any(needs):
-        call.recipe, call.saved = saving(call.recipe, call.needed(needs))
-    elif function is _Recorded:
-        return call.unrecorded(tensors)
-    results = function.apply(call, *tensors)
-    return results[: call.saved.start] + results[call.saved.stop :]
+def bound(recipe: Recipe, values: Values) -> tuple[Callable[..., tuple], list[torch.Tensor]]:
+    """A function that runs the recipe as PyTorch's present state asks, and the tensors to give it."""
+    call, tensors = _Call.of(recipe, values)
+    if torch._C._are_functorch_transforms_active():
+        call.prepare(tensors)
+        return partial(call.recorded, _Transformed), tensors
+    if is_intercepted(tensors):
+        return call.dispatched, tensors
+    return partial(call.recorded, _Recorded) if call.prepare(tensors) else call.launched, tensors
 
 
 class _Torch(Tensors):
     def run(self, recipe: Recipe, values: Values) -> Sequence[torch.Tensor]:
-        is_seen = is_intercepted(values)
-        if not (is_seen or torch.is_grad_enabled() or forward_ad._current_level >= 0):
-            return launch(recipe, values)
-        tensors: list[torch.Tensor] = []
-        sizes: list[Any] = []
-        call = _Call(recipe, tuple([_blanked(x, tensors, sizes) for x in values]), sizes)
-        if torch._C._are_functorch_transforms_active():
-            return _recorded(_Transformed, call, tensors)
-        return call.dispatched(tensors) if is_seen else _recorded(_Recorded, call, tensors)
+        function, tensors = bound(recipe, values)
+        return function(*tensors)
 
 
 TORCH = _Torch()
 
 
+@lru_cache(maxsize=1024)
+def _in_graph(text: str, sizes: tuple[int, ...], *shapes: torch.Size) -> _Call:
+    """Layers of different shapes can have one text, and each needs its own shortcuts."""
+    return _Call(*from_text(text), sizes)
+
+
 def _on_real_tensors(tensors: list[torch.Tensor], sizes: list[int], text: str) -> list[torch.Tensor]:
-    call = _Call(*from_text(text), sizes)
+    call = _in_graph(text, tuple(sizes), *[x.shape for x in tensors])
     with torch.no_grad():
-        return list(launch(call.recipe, call.values(tensors)))
+        return list(call.launched(*tensors))
 
 
 def _with_autograd(tensors: list[torch.Tensor], sizes: list[int], text: str) -> list[torch.Tensor]:
-    return list(_recorded(_Recorded, _Call(*from_text(text), sizes), tensors))
+    if _is_unrecorded(tensors):  # as in a compiled graph
+        return list(_in_graph(text, tuple(sizes), *[x.shape for x in tensors]).launched(*tensors))
+    call = _Call(*from_text(text), sizes)
+    return list(call.recorded(_Recorded, *tensors) if call.prepare(tensors) else call.unrecorded(*tensors))
 
 
 _registry.impl("gemm", _on_real_tensors, "CompositeExplicitAutograd")

@@ -116,7 +116,7 @@ def test_a_result_can_be_changed_in_place_before_its_backward_pass(no_kernels):
 def test_gradients_keep_arch_and_math_and_a_repeated_step_is_not_traced_again():
     layer, x, calls = cn.torch.Linear(4, 4, epilogue=torch.nn.PReLU(), math="tf32"), random(4, 4).float(), []
 
-    def launch(recipe, values):
+    def launch(recipe, values, shortcuts):
         calls.append((cn.runtime.current_options().arch, recipe.settings.math if recipe.multiplies else "no product"))
         return interpreter.launch(recipe, values)
 

@@ -139,7 +139,7 @@ def product(recipe, values):
     return x
 
 
-def launch(recipe, values):
+def launch(recipe, values, shortcuts=None):
     each = [product(recipe, [members(x)[-i] for x in values]) for i in range(len(members(values[1])))]
     x = torch.cat(each, -1) if len(each) > 1 else each[0]
     made = evaluated(recipe.epilogue, x, values[recipe.spans[0]]) if recipe.epilogue else [x]
