@@ -78,11 +78,15 @@ class Reducer(Component):
     def across_lanes(self, state: tuple, first: int, stop: int) -> tuple:
         """Combines the lanes of a warp that differ only in the bits from `first` up to `stop`, both powers of two."""
         for bit in unroll(first.bit_length() - 1, stop.bit_length() - 1):
-            words = [pack([x], dtype) for x, dtype in zip(state, self.state_dtypes, strict=True)]
-            moved = [[shuffle_xor(word, 1 << bit) for word in fragment] for fragment in words]
-            other = tuple([unpack(x, dtype, 1)[0] for x, dtype in zip(moved, self.state_dtypes, strict=True)])
-            state = self.combine(state, other)
+            state = self.combine(state, self.swapped(state, 1 << bit))
         return state
+
+    @device_function
+    def swapped(self, state: tuple, mask: int) -> tuple:
+        """The state of the lane whose index differs from this one's by `mask`."""
+        words = [pack([x], dtype) for x, dtype in zip(state, self.state_dtypes, strict=True)]
+        moved = [[shuffle_xor(word, mask) for word in fragment] for fragment in words]
+        return tuple([unpack(x, dtype, 1)[0] for x, dtype in zip(moved, self.state_dtypes, strict=True)])
 
     @device_function
     def result(self, state: tuple) -> Any:
