@@ -156,6 +156,7 @@ OPERATIONS: dict[str, Operation] = {
         for name in ("sigmoid", "silu", "erf", "gelu", "gelu_tanh")
     },
     "exp": Operation(activation.exp, "fc", on_complex=complex_math.exp, takes_coarse=True),
+    "gelu slope": Operation(activation.gelu_slope, "f", takes_coarse=True),
     "one plus erf": Operation(activation.one_plus_erf, "f", takes_coarse=True),
     "relu": Operation(activation.relu, "if"),
     "leaky_relu": _device(lambda x, slope: select(x > 0, x, x * slope), "f"),

@@ -10,9 +10,10 @@ import numpy as np
 
 from cutlass_numba import dtypes
 from cutlass_numba.arch.approximate import fast_exp2, fast_tanh
-from cutlass_numba.compiler import device_function, dtype_of, fma, inline_ptx, select
+from cutlass_numba.compiler import device_function, dtype_of, fma, inline_ptx, select, unroll
 
 GELU_SCALE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+ROOT_HALF, NORMAL_PEAK = math.sqrt(0.5), 1 / math.sqrt(2 * math.pi)
 
 # log2(erfc(x)) / x as a polynomial, from its highest power. This minimax fit gives erfc to 1.2e-4 of itself from 0 to
 # 2.3, and to 7e-4 up to 3.5, where it is 7e-7. It falls for ever, so a large x needs no clamp.
@@ -64,20 +65,39 @@ def erf(x: Any, coarse: bool = False) -> Any:
 
 
 @device_function
+def _tail(size: Any, scale: float, log2_factor: float) -> Any:
+    """`2**log2_factor * erfc(scale * size)`, coarsely. Both constants are folded into the polynomial."""
+    slope = _LOG_ERFC[0] * scale ** len(_LOG_ERFC)
+    for i in unroll(1, len(_LOG_ERFC)):
+        slope = fma(size, slope, _LOG_ERFC[i] * scale ** (len(_LOG_ERFC) - i))
+    return fast_exp2(fma(size, slope, log2_factor))
+
+
+@device_function
 def one_plus_erf(x: Any, coarse: bool = False) -> Any:
     """Without the cancellation that the sum has for a negative `x`."""
     if not (coarse and _is_single(x)):
         return math.erfc(-x)
-    size, slope = abs(x), _LOG_ERFC[0]
-    for coefficient in _LOG_ERFC[1:]:
-        slope = fma(size, slope, coefficient)
-    tail = fast_exp2(size * slope)
+    tail = _tail(abs(x), 1.0, 0.0)
     return select(x < 0, tail, 2 - tail)
 
 
 @device_function
 def gelu(x: Any, coarse: bool = False) -> Any:
-    return 0.5 * x * one_plus_erf(x * 0.5**0.5, coarse)
+    if not (coarse and _is_single(x)):
+        return 0.5 * x * math.erfc(-x * ROOT_HALF)
+    tail = _tail(abs(x), ROOT_HALF, -1.0)
+    return x * select(x < 0, tail, 1 - tail)
+
+
+@device_function
+def gelu_slope(x: Any, coarse: bool = False) -> Any:
+    """Its values at `x` and `-x` add up to 1."""
+    if not (coarse and _is_single(x)):
+        return 0.5 * math.erfc(-x * ROOT_HALF) + x * (np.exp(-0.5 * x * x) * NORMAL_PEAK)
+    density = fast_exp2(fma(x * x, -0.5 * math.log2(math.e), math.log2(NORMAL_PEAK)))
+    lower = fma(-abs(x), density, _tail(abs(x), ROOT_HALF, -1.0))
+    return select(x < 0, lower, 1 - lower)
 
 
 @device_function

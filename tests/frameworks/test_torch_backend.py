@@ -2,6 +2,7 @@
 
 import configparser
 import importlib.metadata
+import math
 import random
 import runpy
 import sys
@@ -19,6 +20,7 @@ from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
+from cutlass_numba.autodiff.text import from_text  # noqa: E402
 from cutlass_numba.torch import report  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
@@ -182,6 +184,32 @@ def test_a_program_keeps_its_meaning(name, no_kernels):
     ours = traced_and_fused(function, *inputs)
     assert_same_outcome(ours, function, inputs)
     assert calls(ours) == kernels
+
+
+def new_gelu(y, cubic=0.044715):
+    return 0.5 * y * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (y + cubic * torch.pow(y, 3.0))))
+
+
+@pytest.mark.parametrize(
+    ("activation", "operations"),
+    [
+        (functional.gelu, ["gelu"]),
+        (lambda y: torch.ops.aten.gelu_backward(y, y), ["gelu slope", "multiply"]),
+        (nn.GELU("tanh"), ["gelu_tanh"]),
+        (new_gelu, ["gelu_tanh"]),
+        (functional.silu, ["silu"]),
+        (lambda y: y.sigmoid() * y, ["silu"]),
+        (lambda y: y.sin() * y.sigmoid(), ["sin", "sigmoid", "multiply"]),
+        (lambda y: new_gelu(y, 0.0447), None),
+    ],
+)
+def test_an_activation_is_put_together_again_but_no_near_miss_is(activation, operations, no_kernels):
+    function, inputs = lambda a, b: activation(a @ b), list(torch.randn(2, 6, 6, dtype=torch.float64))
+    ours = traced_and_fused(function, *inputs)
+    assert_same_outcome(ours, function, inputs, rtol=1e-13, atol=1e-13)
+    (call,) = ours.graph.find_nodes(op="call_function", target=OPERATOR)
+    names = [step.name for step in from_text(call.args[2])[0].epilogue.program.steps]
+    assert names == operations if operations else "tanh" in names
 
 
 def test_a_dynamic_size_is_an_argument_of_the_kernel(no_kernels):

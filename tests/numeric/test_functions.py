@@ -69,6 +69,17 @@ def test_coarse_activations_keep_eleven_bits_in_their_tails_too():
         np.testing.assert_allclose(got, want, rtol=2**-11)
 
 
+def test_the_slope_of_gelu_is_accurate_beside_its_two_terms_which_cancel_at_one_place():
+    x = np.float32([*np.linspace(-4, 12, 1020), -1e30, 1e30, np.inf, np.nan])
+    wide = x.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        terms = np.vectorize(math.erfc)(-wide / math.sqrt(2)) / 2, wide * np.exp(-(wide**2) / 2) / math.sqrt(2 * np.pi)
+    functions = cn.device_function(lambda x: activation.gelu_slope(x, True)), activation.gelu_slope
+    for got, bound in zip(each(functions, x, [np.float32] * 2), (2**-11, 2**-19), strict=True):
+        assert (abs(got - sum(terms)) <= bound * sum(map(abs, terms)))[:-2].all()
+        assert np.isnan(got[-2:]).all()
+
+
 def test_polar_and_proj_follow_c99():
     assert cmath.isclose(complex_math.polar(2.0, 0.5), cmath.rect(2, 0.5))
     assert repr(complex(complex_math.proj(complex(np.nan, -np.inf)))) == "(inf-0j)"

@@ -33,6 +33,7 @@ FUNCTIONS = {
     "cbrt": lambda x: x.sign() * x.abs() ** (1 / 3),
     "imag": lambda x: x.imag if x.is_complex() else torch.zeros_like(x),
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "gelu slope": lambda x: torch.ops.aten.gelu_backward(torch.ones_like(x), x),
     "one plus erf": lambda x: torch.erfc(-x),
     "log_sigmoid": functional.logsigmoid,
     "root of squares": torch.sqrt,

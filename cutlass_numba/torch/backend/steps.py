@@ -11,8 +11,9 @@ from cutlass_numba.dtypes import DType
 from cutlass_numba.errors import Error
 from cutlass_numba.fusion import graph, torch_library
 from cutlass_numba.fusion.formula import Argument, parameter
-from cutlass_numba.fusion.graph import Node, apply
+from cutlass_numba.fusion.graph import Node
 from cutlass_numba.numeric import widened
+from cutlass_numba.torch.backend.activations import recomposed
 from cutlass_numba.torch.backend.nodes import is_plain_tensor, is_pointwise, name_of, value
 from cutlass_numba.torch.tensors import Tensors
 
@@ -46,36 +47,13 @@ def is_discontinuous(node: fx.Node) -> bool:
     return not is_smooth_type or name_of(node) in _STAIRCASES or node.kwargs.get("rounding_mode") is not None
 
 
-def _is_one(x: Node) -> bool:
-    return x.name == "number" and x.detail == 1
-
-
-def _logit_of(x: Node) -> Node | None:
-    """`y`, if this is `exp(-y) + 1`."""
-    if x.name == "add" and _is_one(x.arguments[1]) and x.arguments[0].name == "exp":
-        (exponent,) = x.arguments[0].arguments
-        return exponent.arguments[0] if exponent.name == "negative" else None
-    return None
-
-
-def _recomposed(x: Node) -> Node:
-    """Inductor has taken the activations apart, and whole they need far fewer instructions."""
-    if x.name == "add" and _is_one(x.arguments[1]) and x.arguments[0].name == "erf":
-        return apply("one plus erf", *x.arguments[0].arguments)
-    if x.name == "divide" and _logit_of(x.arguments[1]) is x.arguments[0]:
-        return apply("silu", x.arguments[0])
-    if x.name == "reciprocal" and (logit := _logit_of(x.arguments[0])) is not None:
-        return apply("sigmoid", logit)
-    return x
-
-
 def step(node: fx.Node, argument: Callable[[fx.Node], Node]) -> Node:
     """What it computes, before any rounding to its type."""
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), argument)
     if name_of(node) in _COMPARISONS:  # PyTorch first rounds both sides to one type, even a number or an integer
         common = torch.result_type(*fx.node.map_arg(node.args, value))
         args = [graph.typed(x, dtypes.as_dtype(common)) for x in args]
-    return _recomposed(graph.node_of(_RULES[name_of(node)](*args, **kwargs)))
+    return recomposed(graph.node_of(_RULES[name_of(node)](*args, **kwargs)))
 
 
 def can_fuse(node: fx.Node) -> bool:
