@@ -7,7 +7,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from cutlass_numba import dtypes
-from cutlass_numba.autodiff.elementwise import Stage, broadcast_axes, summed_like
+from cutlass_numba.autodiff.elementwise import SUMMED, Stage, broadcast_axes, summed, summed_like
 from cutlass_numba.autodiff.recipe import ALPHA, BETA, FIRST_ARGUMENT, A, B, C, Library, Recipe, Tensor, Values
 from cutlass_numba.autodiff.rows import through_rows, through_stack
 from cutlass_numba.autodiff.wrappers import as_matrix, is_wrapper, transposed
@@ -103,6 +103,12 @@ class _Backward:
         self.shape = recipe.shape(values)
         self.found: list[Any] = [None] * len(values)
         self.onto: Tensor | None = None  # a part of a's gradient that is still to be added
+        self.of_c: Tensor | None = None  # the product's gradient, as far as the epilogue's launch has summed it for c
+
+    @property
+    def is_c_added(self) -> bool:
+        """Whether c needs a gradient, and that is the sum of the product's."""
+        return self.needs[C] and type(self.values[BETA]) in (int, float) and self.values[BETA] == 1
 
     @cached_property
     def product(self) -> Tensor:
@@ -130,7 +136,10 @@ class _Backward:
         stage = Stage(self.library, self.recipe.settings, formula, shape, value, saved)
         reaches_product = any(self.needs[:FIRST_ARGUMENT]) or any(self.needs[own.stop :])
         needed = [i for i, position in positions.items() if self.needs[position]]
-        found = stage.gradients(seeds, needed, _stored_type(self.recipe) if reaches_product else None)
+        is_summed = self.is_c_added and list(formula.elements.values()) == ["all"] and not formula.block
+        sum_axes = broadcast_axes(tuple(self.values[C].shape), self.shape) if is_summed else ()
+        found = stage.gradients(seeds, needed, _stored_type(self.recipe) if reaches_product else None, sum_axes)
+        self.of_c = found.get(SUMMED)
         for i in needed:
             self.found[positions[i]] = found.get(i)
         parts = {part: found[i] for i, part in formula.elements.items() if i in found}
@@ -206,8 +215,9 @@ class _Backward:
 
     def through_product(self, gradient: Tensor) -> None:
         library, needs, values = self.library, self.needs, self.values
-        if needs[C] and type(values[BETA]) in (int, float) and values[BETA] == 1:
-            self.found[C] = summed_like(library, gradient, values[C])
+        if self.is_c_added:
+            of_c = gradient if self.of_c is None else self.of_c
+            self.found[C] = summed(library, self.recipe.settings, of_c, values[C])
         elif values[C] is not None and (needs[C] or needs[BETA]):
             self.through_scaling(gradient, _Factor(values[C]), (BETA, C), scales=True)
         sides = [side for side in (A, B) if needs[side] or any(needs[self.recipe.spans[1 + side]])]

@@ -20,6 +20,9 @@ from cutlass_numba.numeric import widened
 
 Axes = tuple[int, ...]
 
+LARGE_SUM = 2**20  # elements: a smaller sum is not worth a compile and a second launch
+SUMMED = -1  #: stands among the sources' numbers for the traced array's gradient, summed
+
 
 def broadcast_axes(own: Shape, whole: Shape) -> Axes:
     """Those, counted from the end, along which an array of the shape `own` is stretched."""
@@ -38,6 +41,19 @@ def summed_like(library: Library, gradient: Tensor, like: Tensor, repeats: Shape
     if axes := broadcast_axes(shape, gradient.shape):
         gradient = library.sum(gradient, axes, dtype)
     return library.astype(gradient if gradient.shape == shape else gradient.reshape(shape), dtype)
+
+
+def summed(library: Library, settings: Settings, gradient: Tensor, like: Tensor, repeats: Shape = ()) -> Tensor:
+    """`summed_like`, with a large sum in our kernel: PyTorch's is slow down columns, and takes up to 130 MiB."""
+    axes, size = broadcast_axes(tuple(like.shape), gradient.shape), prod(gradient.shape)
+    if axes and type(size) is int and size >= LARGE_SUM:  # a symbolic size is left to its compiler
+        formula, _ = formula_for(_wide_sum, (library.dtype(gradient),), axes)
+        (gradient,) = mapped(library, settings, formula, gradient, [gradient])
+    return summed_like(library, gradient, like, repeats)
+
+
+def _wide_sum(axes: Axes, x: Node) -> tuple:
+    return [], [("sum", cast("convert", x, widened(x.dtype)), axes)]
 
 
 # How the gradient `g` of a reduction reaches the elements `x`. Each function gives the arguments of `Formula.of`.
@@ -157,11 +173,19 @@ class Stage:
         return seeds
 
     def gradients(
-        self, of_results: Sequence[Tensor | None], arguments: Sequence[int], element_type: DType | None = None
+        self,
+        of_results: Sequence[Tensor | None],
+        arguments: Sequence[int],
+        element_type: DType | None = None,
+        sum_axes: Axes = (),
     ) -> dict[int, Tensor]:
-        """Those of these arguments, and of the parts of the traced array if a type is given. Some may have none."""
+        """Those of these arguments, and of the parts of the traced array if a type is given. Some may have none.
+
+        With `sum_axes`, the array has one part, and `SUMMED` has its gradient for `summed` to finish over those.
+        """
         library, formula, seeds = self.library, self.formula, self._seeds(of_results)
         wanted = [] if element_type is None else [Wanted(i, element_type) for i in formula.elements]
+        wanted += [Wanted(x.source, widened(x.dtype), sum_axes) for x in wanted if sum_axes]
         repeats = {i: x.repeats for i, x in enumerate(formula.sources) if isinstance(x, Argument)}
         for i in arguments:
             dtype = library.dtype(self.value(i))
@@ -175,11 +199,12 @@ class Stage:
             args = [seeds[tag.result] if type(tag) is Seed else self.value(tag) for tag in derived.tags]
             made = mapped(library, self.settings, derived.formula, next(x for x in seeds if x is not None), args)
         found = {}
-        for (i, _, _), tag in zip(wanted, derived.found, strict=True):
+        for (source, _, axes), tag in zip(wanted, derived.found, strict=True):
             if tag is not None:
+                i = SUMMED if axes and source in formula.elements else source
                 found[i] = (seeds if type(tag) is Seed else made)[tag.result]
                 if i in formula.loads:
                     found[i] = self._of_table(i, found[i])
                 elif i in arguments:
-                    found[i] = summed_like(library, found[i], self.value(i), repeats[i])
+                    found[i] = summed(library, self.settings, found[i], self.value(i), repeats[i])
         return found

@@ -10,13 +10,13 @@ from typing import Any
 from cutlass_numba.dtypes import is_complex
 from cutlass_numba.fusion.graph import Node, apply, combined
 from cutlass_numba.fusion.numpy_library import where
-from cutlass_numba.numeric.activation import GELU_CUBIC, GELU_SCALE
+from cutlass_numba.numeric.activation import GELU_CUBIC, GELU_SCALE, NORMAL_PEAK
 
 #: None stops the gradient, where 0 sends zeros on. An argument past the end cannot be differentiated.
 Gradients = tuple[Node | float | None, ...]
 Derivative = Callable[..., Gradients]
 
-_TWO_BY_ROOT_PI, _ONE_BY_ROOT_TWO_PI = 2 / math.sqrt(math.pi), 1 / math.sqrt(2 * math.pi)
+_TWO_BY_ROOT_PI = 2 / math.sqrt(math.pi)
 
 
 def conjugate(x: Node) -> Node:
@@ -51,8 +51,9 @@ def _silu(x: Node) -> Node:
     return y * (1 + x * (1 - y))
 
 
-def _gelu(x: Node) -> Node:
-    return 0.5 * apply("one plus erf", x * 0.5**0.5) + x * (apply("exp", -0.5 * x * x) * _ONE_BY_ROOT_TWO_PI)
+def _gelu_curvature(x: Node) -> Node:
+    density = apply("exp", -0.5 * x * x) * NORMAL_PEAK
+    return 2 * density - x * (x * density)
 
 
 def _gelu_tanh(x: Node) -> Node:
@@ -189,7 +190,8 @@ DERIVATIVES: dict[str, Derivative] = {
     "sigmoid": _slope(_sigmoid),
     "log_sigmoid": _slope(lambda x: apply("sigmoid", -x)),
     "silu": _slope(_silu),
-    "gelu": _slope(_gelu),
+    "gelu": _slope(lambda x: apply("gelu slope", x)),
+    "gelu slope": _slope(_gelu_curvature),
     "gelu_tanh": _slope(_gelu_tanh),
     "mish": _slope(_mish),
 }

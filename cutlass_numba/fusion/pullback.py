@@ -1,6 +1,7 @@
 """Differentiates a formula, which gives another; and finds the values that this one must be given."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -38,7 +39,7 @@ class Wanted(NamedTuple):
 class Pullback(NamedTuple):
     """`formula` takes the arrays that `tags` name: seeds, and values of the original formula by their numbers.
 
-    `found` has a tag for each wanted gradient, or None. Where one array serves several, it is still to be summed.
+    `found` has a tag for each wanted gradient, or None. Where that is a seed, it is still to be summed.
     """
 
     formula: Formula | None
@@ -131,7 +132,8 @@ def pullback(
     outputs, sums, found = list[tuple[Node, DType]](), list[tuple[str, Node, tuple[int, ...]]](), {}
     for x in sorted(wanted, key=lambda x: (bool(x.axes), -x.dtype.itemsize)):  # the widest type serves the others
         node = totals.get(x.source)
-        if node is None or node in tags:
+        is_cheap_sum = x.axes and outputs  # the launch is made anyway
+        if node is None or (node in tags and not is_cheap_sum):
             found[x] = tags[node]
         elif x.axes:
             found[x] = Made(len(outputs) + len(sums))
@@ -140,7 +142,15 @@ def pullback(
             found[x] = tags[node] = Made(len(outputs))
             outputs.append((node, x.dtype))
     derived, arguments = Formula.of(outputs, sums) if outputs or sums else (None, ())
+    if derived and formula.program.coarse and _may_be_coarse(derived, seeds):
+        derived = replace(derived, program=replace(derived.program, coarse=True))
     return Pullback(derived, arguments, tuple([found[x] for x in wanted]))
+
+
+def _may_be_coarse(derived: Formula, seeds: Sequence[DType | None]) -> bool:
+    """Not with a `tanh`: its slope is `1 - tanh**2`, of which a coarse one would leave no bits far from 0."""
+    types = [*[x for x in seeds if x is not None], *[x.dtype for x in derived.outputs]]
+    return all(x.itemsize <= 2 for x in types) and all(step.name != "tanh" for step in derived.program.steps)
 
 
 def values_to_save(formula: Formula, sources: Sequence[int]) -> list[int]:

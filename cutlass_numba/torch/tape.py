@@ -126,7 +126,7 @@ class Tapes:
 
     def run(self, work: Pass, constants: Hashable, tensors: list[torch.Tensor]) -> Any:
         """`constants` are all else that `work` depends on. It takes over the list, to free each tensor early."""
-        key = constants, *[(x.shape, x.stride(), x.dtype, x.requires_grad) for x in tensors]
+        key = constants, torch.is_grad_enabled(), *[(x.shape, x.stride(), x.dtype, x.requires_grad) for x in tensors]
         if (tape := self._tapes.get(key)) is not None:
             return tape.play(tensors)
         if next(self._meetings.keep(key, count(1))) != 2:

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import cutlass_numba as cn
+from cutlass_numba.autodiff import elementwise
 from cutlass_numba.fusion import tracing
 from cutlass_numba.fusion.derivatives import DERIVATIVES
 from cutlass_numba.fusion.operations import OPERATIONS
@@ -77,6 +78,26 @@ def test_complex_functions_have_pytorchs_gradients(name, no_kernels):
     a, b, power = (random(3, 3, dtype=torch.complex128) for _ in range(3))
     epilogue = lambda y: getattr(torch, name)(y) * 1j + y**power / y**3
     assert_same_to_second_order(cn.gemm(a, b, epilogue=epilogue), epilogue(a @ b), (a, b, power))
+
+
+@pytest.mark.parametrize("shape", [(6,), (4, 1), (), (2, 1, 6), (2, 4, 6)])
+@pytest.mark.parametrize("name", ["none", "identity", "gelu", "halves"])
+def test_a_large_bias_sum_in_our_kernel_is_pytorchs(name, shape, no_kernels):
+    epilogues = {"none": None, "identity": lambda y: y, "gelu": functional.gelu, "halves": functional.glu}
+    a, b, c = random(2, 4, 3), random(3, 6), random(shape)
+    with mock.patch.object(elementwise, "LARGE_SUM", 1):
+        want = (epilogues[name] or torch.clone)(a @ b + c)
+        assert_same_to_second_order(cn.gemm(a, b, c, epilogue=epilogues[name]), want, (a, b, c))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("activation", [functional.gelu, functional.silu, torch.tanh])
+def test_a_16_bit_gradient_is_right_to_its_last_bits_in_the_tails_too(activation, device):
+    bias = torch.linspace(-5, 5, 512, device=device).bfloat16().requires_grad_()
+    x, weight = bias.new_zeros(1, 8), bias.new_zeros(512, 8)
+    (got,) = torch.autograd.grad(cn.torch.linear(x, weight, bias, epilogue=activation).sum(), bias)
+    (want,) = torch.autograd.grad(activation(wide := bias.detach().double().requires_grad_()).sum(), wide)
+    torch.testing.assert_close(got.double(), want, rtol=2**-7, atol=2**-13 * (activation is not torch.tanh))
 
 
 def saved_by(function):

@@ -63,6 +63,16 @@ def _width(outputs: tuple[View, ...], shape: Shape) -> int:
     return 1
 
 
+def _final_sweep(problem: Problem, width: int) -> Sweep:
+    """A warp's part of the launch that adds up the slices of K, or that has none to add."""
+    run = width * problem.parts
+    if problem.k or prod(problem.output_shape) < LARGE_OUTPUT:
+        return Sweep((4, 8 * run), width, problem.parts)
+    if any(x.position.strides[-2] for x in problem.reductions):  # each warp leaves a row of partial results
+        return Sweep((32, 8 * run), width, problem.parts, depth=8)
+    return Sweep((8, 16 * run), width, problem.parts)  # with no sums to read, several runs keep loads in flight
+
+
 class Builder:
     """Adds one problem's launches to a draft: those before its multiply, and those after.
 
@@ -245,9 +255,7 @@ class Builder:
     def _add_up(self, partials: View, purpose: str) -> None:
         problem, shape = self.problem, self.problem.output_shape
         width = _width(problem.outputs, shape)
-        # With no sums to read, a lane must take several runs to keep enough loads in flight.
-        rows, runs = (8, 16) if problem.k == 0 and prod(shape) >= LARGE_OUTPUT else (4, 8)
-        sweep, lanes = Sweep((rows, runs * width * problem.parts), width, problem.parts), None
+        sweep, lanes = _final_sweep(problem, width), None
         if problem.block:
             sweep = BlockSweep.of(problem.block, width := gcd(width, problem.block), problem.parts)
             lanes = BlockLanes(problem.block, sweep.lanes[1], width)
