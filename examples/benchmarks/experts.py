@@ -1,31 +1,28 @@
-"""A layer of 128 experts, forward and both ways, beside `torch._grouped_mm`. It needs a Hopper GPU.
+"""A layer of 128 experts, forward and backward in bfloat16, beside `torch._grouped_mm`, which needs a Hopper GPU."""
 
-Every result and gradient is checked first. `--profile` also lists the kernels of each step.
-"""
-
-import functools
-import statistics
-import sys
-import time
+from functools import partial
 
 import torch
+from steps import DEVICE, PLACE, SHRINK, compiled, main, verify
 from torch.nn import functional
 
 import cutlass_numba as cn
 from cutlass_numba.torch import grouped_gemm
 
-TOKENS, WIDTH, INNER, EXPERTS, TOP = 8192, 2048, 768, 128, 8
-PLACE = {"device": "cuda", "dtype": torch.bfloat16}
-
-torch.manual_seed(0)
-weights, chosen = torch.rand(TOKENS, EXPERTS, device=PLACE["device"]).topk(TOP)
-order = chosen.flatten().argsort(stable=True)
-ends = chosen.flatten().bincount(minlength=EXPERTS).cumsum(0).int()
-rows, back, weights = order // TOP, order.argsort(), weights.to(**PLACE)
+INNER, EXPERTS, TOP = (768, 128, 8) if DEVICE == "cuda" else (16, 4, 2)
 
 
-def combined(y):
-    return (y[back].view(TOKENS, TOP, WIDTH) * weights[..., None]).sum(1)
+class Routing:
+    """Each token goes to `top` experts, at random. The copies of the tokens are sorted by expert."""
+
+    def __init__(self, tokens, experts, top):
+        weights, chosen = torch.rand(tokens, experts, device=DEVICE).topk(top)
+        order = chosen.flatten().argsort(stable=True)
+        self.ends = chosen.flatten().bincount(minlength=experts).cumsum(0).int()
+        self.rows, self.back, self.weights = order // top, order.argsort(), weights.to(**PLACE)
+
+    def combined(self, y):
+        return (y[self.back].unflatten(0, self.weights.shape) * self.weights[..., None]).sum(1)
 
 
 def swiglu(gate, value):
@@ -33,59 +30,27 @@ def swiglu(gate, value):
 
 
 def of_halves(y):
-    return swiglu(y[..., :INNER], y[..., INNER:])
+    return swiglu(*y.chunk(2, -1))
 
 
-def theirs(x, up, down):
-    return combined(torch._grouped_mm(swiglu(*torch._grouped_mm(x[rows], up, ends).chunk(2, -1)), down, ends))
+def one_by_one(routing, x, up, down):
+    parts = x[routing.rows].tensor_split(routing.ends[:-1].tolist())
+    return routing.combined(torch.cat([of_halves(part @ u) @ d for part, u, d in zip(parts, up, down, strict=True)]))
 
 
-def ours(x, up, down):
-    hidden = grouped_gemm(cn.Rows(x, rows), up, offsets=ends, epilogue=of_halves)
-    return combined(grouped_gemm(hidden, down, offsets=ends))
+def theirs(routing, x, up, down):
+    hidden = of_halves(torch._grouped_mm(x[routing.rows], up, routing.ends))
+    return routing.combined(torch._grouped_mm(hidden, down, routing.ends))
 
 
-def ours_paired(x, gate, value, down):
-    hidden = grouped_gemm(cn.Rows(x, rows), cn.Paired(gate, value), offsets=ends, epilogue=swiglu)
-    return combined(grouped_gemm(hidden, down, offsets=ends))
+def ours(routing, x, up, down):
+    hidden = grouped_gemm(cn.Rows(x, routing.rows), up, offsets=routing.ends, epilogue=of_halves)
+    return routing.combined(grouped_gemm(hidden, down, offsets=routing.ends))
 
 
-def one_by_one(x, up, down):
-    parts = x[rows].tensor_split(ends[:-1].tolist())
-    return combined(torch.cat([of_halves(part @ u) @ d for part, u, d in zip(parts, up, down, strict=True)]))
-
-
-def forward(layer, inputs):
-    """As in training: it saves what the backward pass will need."""
-    return layer(*inputs).detach()
-
-
-def step(layer, inputs):
-    y = layer(*inputs)
-    return y.detach(), *torch.autograd.grad(y, inputs, seed.to(y.dtype))
-
-
-def check(name, got, want):
-    """A few roundings to bfloat16 leave a relative error of about 2**-8, and sums in bfloat16 more."""
-    for found, exact in zip(got, want, strict=True):
-        assert (found - exact).norm() < 2**-6 * exact.norm(), name
-
-
-def milliseconds(functions, rounds=7, calls=3):
-    """By events, with no CUDA graph. Each round starts on a rested GPU."""
-    times = {name: [] for name in functions}
-    for _ in range(rounds):
-        for name, function in functions.items():
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            time.sleep(0.02)
-            function()  # so that the host is ahead
-            start.record()
-            for _ in range(calls):
-                function()
-            end.record()
-            end.synchronize()
-            times[name].append(start.elapsed_time(end) / calls)
-    return {name: statistics.median(own) for name, own in times.items()}
+def ours_paired(routing, x, gate, value, down):
+    hidden = grouped_gemm(cn.Rows(x, routing.rows), cn.Paired(gate, value), offsets=routing.ends, epilogue=swiglu)
+    return routing.combined(grouped_gemm(hidden, down, offsets=routing.ends))
 
 
 def leaves(tensors):
@@ -96,34 +61,33 @@ def apart(x, up, down):
     return x, *up.chunk(2, -1), down
 
 
-x, seed = torch.randn(TOKENS, WIDTH, **PLACE), torch.randn(TOKENS, WIDTH, **PLACE)
-up = torch.randn(EXPERTS, WIDTH, 2 * INNER, **PLACE) / WIDTH**0.5
-down = torch.randn(EXPERTS, INNER, WIDTH, **PLACE) / INNER**0.5
-y, *gradients = step(one_by_one, leaves([x.float(), up.float(), down.float()]))
-layers = {
-    "_grouped_mm": (theirs, (x, up, down), gradients),
-    "ours": (ours, (x, up, down), gradients),
-    "ours, with Paired": (ours_paired, apart(x, up, down), apart(*gradients)),
+LAYERS = {
+    "_grouped_mm, by inductor": compiled(theirs),
+    "_grouped_mm, eager": theirs,
+    "ours, by inductor": compiled(ours),
+    "ours, eager": ours,
+    "ours with Paired, by inductor": compiled(ours_paired),
 }
 
-steps, forwards = {}, {}
-for title, (layer, given, want) in layers.items():
-    inputs = leaves(given)
-    for name, run in (f"{title}, eager", layer), (f"{title}, by inductor", torch.compile(layer, fullgraph=True)):
-        steps[name], forwards[name] = [functools.partial(way, run, inputs) for way in (step, forward)]
-        for _ in range(3):
-            check(name, steps[name](), (y, *want))
 
-print(f"{torch.cuda.get_device_name()}\n\n| Layer | Forward, ms | Both ways, ms |\n|---|---|---|")
-one_way, both_ways = milliseconds(forwards), milliseconds(steps)
-for name in steps:
-    print(f"| {name} | {one_way[name]:.2f} | {both_ways[name]:.2f} |")
+def layer(tokens, width=2048 // SHRINK, inner=INNER, experts=EXPERTS, top=TOP):
+    def both_ways(function, inputs):
+        y = function(routing, *inputs)
+        return y.detach(), *torch.autograd.grad(y, inputs, seed.to(y.dtype))
 
-for name in steps if "--profile" in sys.argv else ():
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        steps[name]()
-        torch.cuda.synchronize()
-    print(f"\n{name}")
-    for event in profile.events():
-        if event.device_type == torch.autograd.DeviceType.CUDA:
-            print(f"{event.device_time:8.0f} us  {event.name[:90]}")
+    routing, (x, seed) = Routing(tokens, experts, top), torch.randn(2, tokens, width, **PLACE)
+    up = torch.randn(experts, width, 2 * inner, **PLACE) / width**0.5
+    down = torch.randn(experts, inner, width, **PLACE) / inner**0.5
+    y, *gradients = both_ways(one_by_one, leaves([x.float(), up.float(), down.float()]))
+    steps = {}
+    for name, function in LAYERS.items():
+        arranged = apart if "Paired" in name else lambda *tensors: tensors
+        steps[name] = partial(both_ways, function, leaves(arranged(x, up, down)))
+        verify(name, steps[name], (y, *arranged(*gradients)), tolerance=2**-6)  # PyTorch sums rows in bfloat16
+    return f"{experts} experts, top {top}, both ways, {tokens}x{width}x{inner}", steps
+
+
+JOBS = {"layer": layer}
+
+if __name__ == "__main__":
+    main(__doc__, JOBS)

@@ -405,5 +405,6 @@ def test_a_tiny_smollm2_learns_as_it_does_eagerly(generates_code, monkeypatch):
 @pytest.mark.sweep
 def test_the_benchmark_verifies_each_job(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["benchmark"])
-    runpy.run_path(str(ROOT / "examples" / "benchmarks" / "compiled.py"))
+    monkeypatch.syspath_prepend(folder := ROOT / "examples" / "benchmarks")
+    runpy.run_path(str(folder / "compiled.py"), run_name="__main__")
     assert capsys.readouterr().out.count(": verified") == 3
