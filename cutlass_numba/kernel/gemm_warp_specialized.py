@@ -129,7 +129,7 @@ class _GemmJob(Component):
         if self.a.scales is None:
             accumulator = mainloop.consume_work(self.stages, self.ring, self.state, self.warp, self.a, work)
         else:
-            rule = ScaledSum.of(mainloop, self.a.scales, self.b.scales, work, self.warp)
+            rule = ScaledSum.of(mainloop, self.a.scales, self.b.scales, work, self.warp, in_rounds=True)
             accumulator = mainloop.consume_scaled(self.stages, self.ring, self.state, self.warp, work.k_tiles, rule)
         if self.split.completes(accumulator, work, self.rank, self.warp):
             epilogue.store(self.staging, accumulator, visitor, place, begun)

@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from cutlass_numba.arch.memory import shared_load
+from cutlass_numba.arch.memory import MAX_ACCESS_BYTES, shared_load
+from cutlass_numba.arch.permute import prmt
 from cutlass_numba.arch.warp import lane_index
 from cutlass_numba.arch.wgmma import WGMMA_M, pin_registers, wgmma_wait
 from cutlass_numba.compiler import DeviceInt, Fragment, Pointer, device_function, rolled, select, unroll
+from cutlass_numba.dtypes import sizeof_bits
 from cutlass_numba.threadblock.mma_warp_specialized import MmaWarpSpecialized
 from cutlass_numba.threadblock.pipeline import PipelineState, TmaPipeline
+from cutlass_numba.transform.lookahead import ROUND_TILES, SAME_ROWS, Lookahead, Team, begin_round
 from cutlass_numba.transform.prologue import Prologue
 from cutlass_numba.transform.tensor import GlobalTensor, Patch
 from cutlass_numba.transform.tma_loader import TransformedTmaTensor
@@ -19,6 +22,10 @@ from cutlass_numba.warp.accumulator import Accumulator
 
 PAIR_PERIOD = 8  # a lane has two neighbours out of every 8 elements along K, and one row out of every 8
 _STEP_K = 2 * PAIR_PERIOD  # of one instruction
+_MOST_PART_REGISTERS = 32  # longer parts have fewer waits between them, and two are alive at once
+_MOST_SHARED_BITS = 256  # of an array, for one row of a tile: a team's lanes hold them twice
+_NIBBLE_RUN = 2 * MAX_ACCESS_BYTES
+_NARROW_N = 64
 
 
 @dataclass(frozen=True)
@@ -31,35 +38,42 @@ class MmaMixedInput(MmaWarpSpecialized):
 
     @cached_property
     def parts(self) -> tuple[range, ...]:
-        """Where a tile's instructions start along K. Of two parts, each is prepared while the other is multiplied."""
+        """Where a tile's instructions start along K. Each part is prepared while the one before is multiplied."""
         depth = self.shape[2]
-        size = depth // 2 if self.stages > 1 and depth % (2 * _STEP_K) == 0 else depth
+        most = min(depth // 2, _MOST_PART_REGISTERS * PAIR_PERIOD // len(self.rows)) if self.stages > 1 else 0
+        size = max((size for size in range(_STEP_K, most + 1, _STEP_K) if depth % size == 0), default=depth)
         return tuple(range(first, first + size, _STEP_K) for first in range(0, depth, size))
 
-    @device_function
-    def patch(self, a: TransformedTmaTensor, batch: tuple, row: DeviceInt, k_tile: DeviceInt, span: int) -> Patch:
-        """Where a lane reads an array that has one element for each `span` of K."""
-        count = self.shape[2] // span
-        first, left = k_tile * count, (a.extent[1] - 1) // span + 1 - k_tile * count
-        if span > 1:
-            return Patch(batch, row, first, a.extent[0] - row, left, self.rows, (0,), count)
-        own, steps = 2 * (lane_index() % 4), tuple([k + e for k in unroll(0, count, PAIR_PERIOD) for e in (0, 1)])
-        return Patch(batch, row, first + own, a.extent[0] - row, left - own, self.rows, steps, 1)
+    @property
+    def transformed_registers(self) -> int:
+        """Those in which a lane holds A."""
+        return len(self.places(self.parts[0])) * min(2, len(self.parts))
 
     @device_function
-    def fetch(self, a: TransformedTmaTensor, batch: tuple, row: DeviceInt, k_tile: DeviceInt) -> Any:
-        """What the prologue's arrays hold for this lane's part of a tile."""
-        return [
-            x.fetch(self.patch(a, batch, row, k_tile, span)) if isinstance(x, GlobalTensor) else None
-            for x, span in zip(a.prologue.inputs, a.spans, strict=True)
-        ]
+    def patch(self, a: TransformedTmaTensor, batch: tuple, row: DeviceInt, span: int) -> Patch:
+        """Where a lane reads, for the first tile of K, an array that has one element for each `span` of it."""
+        count, length = self.shape[2] // span, (a.extent[1] - 1) // span + 1
+        if span > 1:
+            return Patch(batch, row, 0, a.extent[0] - row, length, self.rows, (0,), count)
+        own, steps = 2 * (lane_index() % 4), tuple([k + e for k in unroll(0, count, PAIR_PERIOD) for e in (0, 1)])
+        return Patch(batch, row, own, a.extent[0] - row, length - own, self.rows, steps, 1)
+
+    @device_function
+    def lookahead(self, a: TransformedTmaTensor, position: int, work: Any, row: DeviceInt) -> Lookahead | None:
+        """For one of the prologue's inputs, if that is an array."""
+        x, span = a.prologue.inputs[position], a.spans[position]
+        if not isinstance(x, GlobalTensor):
+            return None
+        count = self.shape[2] // span
+        team = SAME_ROWS if span > 1 and count * sizeof_bits(x.dtype) <= _MOST_SHARED_BITS else Team()
+        return Lookahead.of(x, self.patch(a, work.batch, row, span), count, team, work.k_first)
 
     @device_function
     def lines(self, a: TransformedTmaTensor, fetched: Any) -> Any:
         """For each of the lane's rows and each input, its values along the tile's K."""
         lines: list[list[Any]] = [[] for _ in self.rows]
         for x, span, loads in zip(a.prologue.inputs, a.spans, fetched, strict=True):
-            patch = self.patch(a, (), 0, 0, span)
+            patch = self.patch(a, (), 0, span)
             for i, line in enumerate(lines):
                 runs = unroll(len(patch.column_steps))
                 line.append(x if loads is None else [v for j in runs for v in x.values(loads, patch, i, j)])
@@ -75,6 +89,29 @@ class MmaMixedInput(MmaWarpSpecialized):
         if bits == 4:  # two rows share a byte
             words = [word >> np.uint32(lane_index() // 4 % 2 * 4) & 15 for word in words]
         return words[0] | words[1] << bits
+
+    def reads_runs(self, prologue: Prologue) -> bool:
+        """Whether a lane loads 32 nibbles to pick out its 4 bytes. That spares shared memory, for one `prmt` each.
+
+        It pays where `wgmma` reads a wide B from there, or where shuffles take the same path.
+        """
+        has_runs = self.loader_a.k_major and self.loader_a.tile.element_bits == 4
+        return has_runs and self.parts[0].stop % _NIBBLE_RUN == 0 and (prologue.shuffles or self.shape[1] > _NARROW_N)
+
+    @device_function
+    def stored_pairs(self, stage: Pointer, row: DeviceInt, part: range, in_runs: bool) -> list[DeviceInt]:
+        """Those at a part's `places`, for the lane whose first is that `row` of the tile."""
+        tile, in_quad = self.loader_a.tile, lane_index() % 4
+        if not in_runs:
+            origin = (
+                tile.offset_bytes(2 * in_quad, row) if self.loader_a.k_major else tile.offset_bytes(row, 2 * in_quad)
+            )
+            return [self.stored_pair(stage, origin, self.rows[i], k) for i, k in self.places(part)]
+        origin, words = tile.offset_bytes(0, row), []
+        for m in self.rows:
+            runs = [stage.offset_bytes(tile.step(origin, k, m)) for k in unroll(part.start, part.stop, _NIBBLE_RUN)]
+            words.append([word for run in runs for word in shared_load(run, MAX_ACCESS_BYTES)])
+        return [prmt(words[i][(k - part.start) // PAIR_PERIOD], 0, 0x4440 + in_quad) for i, k in self.places(part)]
 
     @device_function
     def register(self, prologue: Prologue, spans: tuple, line: Any, stored: DeviceInt, k: int) -> DeviceInt:
@@ -110,34 +147,33 @@ class MmaMixedInput(MmaWarpSpecialized):
     def consume_work(
         self, shared: Pointer, ring: TmaPipeline, state: PipelineState, warp: Any, a: Any, work: Any
     ) -> Accumulator:
-        registers, (row, column) = self.layout.zeros(), self.origin_of(warp)
-        own, tile = (row + lane_index() // 4, 2 * (lane_index() % 4)), self.loader_a.tile
-        origin = tile.offset_bytes(own[1], own[0]) if self.loader_a.k_major else tile.offset_bytes(*own)
+        registers, (top, column) = self.layout.zeros(), self.origin_of(warp)
+        row, end = top + lane_index() // 4, work.k_first + work.k_tiles
         prologue = a.prologue.for_whole_warps(self.warpgroup.atom.a)
-        fetched = self.fetch(a, work.batch, work.row + own[0], work.k_first)
+        ahead = [self.lookahead(a, i, work, work.row + row) for i in unroll(len(a.spans))]
         overlaps, previous = len(self.parts) > 1, 0
         pin_registers(registers)
-        for k_tile in rolled(work.k_first, work.k_first + work.k_tiles):
-            lines = self.lines(a, fetched)
-            fetched = self.fetch(a, work.batch, work.row + own[0], k_tile + 1)
-            ring.wait(state)
-            from_a, from_b = self.stage.buffers(shared.offset_bytes(state.stage * self.stage.stride_bytes))
-            from_b = from_b.offset_bytes(self.warpgroup.b.distance_bytes(column, 0))
-            for part in self.parts:
-                words = Fragment(np.uint32, len(self.places(part)))
-                for j, (i, k) in enumerate(self.places(part)):
-                    stored = self.stored_pair(from_a, origin, self.rows[i], k)
-                    words[j] = self.register(prologue, a.spans, lines[i], stored, k)
-                self.start(registers, words, from_b, part, a.extent[1] - k_tile * self.shape[2])
-                wgmma_wait(len(self.parts) - 1)
-                if overlaps and part.start == 0 and k_tile > work.k_first:
-                    ring.release(previous)
-            if not overlaps:
-                ring.release(state.stage)
-            previous = state.stage
-            state.advance()
+        for first in rolled(work.k_first, end, ROUND_TILES):
+            begin_round(ahead, first)
+            for k_tile in rolled(first, min(first + ROUND_TILES, end)):
+                lines = self.lines(a, [None if x is None else x.take(k_tile) for x in ahead])
+                ring.wait(state)
+                from_a, from_b = self.tiles_at(shared, state.stage, 0, column)
+                for part in self.parts:
+                    stored = self.stored_pairs(from_a, row, part, self.reads_runs(prologue))
+                    words = Fragment(np.uint32, len(stored))
+                    for j, (i, k) in enumerate(self.places(part)):
+                        words[j] = self.register(prologue, a.spans, lines[i], stored[j], k)
+                    self.start(registers, words, from_b, part, a.extent[1] - k_tile * self.shape[2])
+                    wgmma_wait(int(overlaps))
+                    if overlaps and part.start == 0 and k_tile > work.k_first:
+                        ring.release(previous)
+                if not overlaps:
+                    ring.release(state.stage)
+                previous = state.stage
+                state.advance()
         wgmma_wait(0)
         pin_registers(registers)
         if overlaps:
             ring.release(previous)
-        return Accumulator(self.layout, registers, (row, column))
+        return Accumulator(self.layout, registers, (top, column))

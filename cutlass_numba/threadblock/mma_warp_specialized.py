@@ -1,16 +1,16 @@
 """Hopper's main loop: one thread feeds a ring of stages by TMA, and warpgroups multiply them by `wgmma`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from cutlass_numba.arch.async_copy import cp_async_arrive
 from cutlass_numba.arch.barrier import mbarrier_expect_bytes
 from cutlass_numba.arch.warp import WARP_THREADS, WARPGROUP_THREADS, WARPGROUP_WARPS
-from cutlass_numba.arch.wgmma import pin_registers, wgmma_wait
+from cutlass_numba.arch.wgmma import WGMMA_M, pin_registers, wgmma_wait
 from cutlass_numba.compiler import Component, Fragment, Pointer, device_function, rolled, unroll
 from cutlass_numba.errors import ConfigError
-from cutlass_numba.threadblock.block_scales import ScaledSum
+from cutlass_numba.threadblock.block_scales import PlainSum, Rule, ScaledSum
 from cutlass_numba.threadblock.mma import warp_counts
 from cutlass_numba.threadblock.pipeline import GatheringPipeline, PipelineState, TmaPipeline
 from cutlass_numba.threadblock.storage import SWIZZLE_ALIGNMENT, SharedStorage
@@ -25,7 +25,7 @@ class MmaWarpSpecialized(Component):
     """The two halves of the main loop, `produce` and `consume`, which different warps run at once.
 
     The blocks of a cluster's row share each tile of A, and those of a column each tile of B. With `promote`, each
-    tile's product is formed apart and then added on ordinary cores: `wgmma` on fp8 keeps fewer bits than float32.
+    tile's product is formed apart, and an accumulation `Rule` adds it to the sum.
 
     A `GatherLoader` may stand in for one loader. A warpgroup then produces: all its threads copy that operand, and
     one starts TMA for the other.
@@ -156,22 +156,33 @@ class MmaWarpSpecialized(Component):
             state.advance()
 
     @device_function
-    def multiply(self, registers: Fragment, shared: Pointer, stage: Any, warp: Any, accumulate: bool) -> None:
-        row, column = self.warpgroup_origin(warp)
+    def tiles_at(self, shared: Pointer, stage: Any, row: Any, column: Any) -> tuple[Pointer, Pointer]:
+        """Where that row of A and that column of B start in a stage."""
         a, b = self.stage.buffers(shared.offset_bytes(stage * self.stage.stride_bytes))
-        a, b = (
+        return (
             a.offset_bytes(self.warpgroup.a.distance_bytes(row, 0)),
             b.offset_bytes(self.warpgroup.b.distance_bytes(column, 0)),
         )
-        self.warpgroup.multiply(registers, a, b, accumulate)
+
+    @device_function
+    def multiply(self, registers: Fragment, shared: Pointer, stage: Any, warp: Any, accumulate: bool) -> None:
+        self.warpgroup.multiply(registers, *self.tiles_at(shared, stage, *self.warpgroup_origin(warp)), accumulate)
 
     @device_function
     def consume(self, shared: Pointer, ring: TmaPipeline, state: PipelineState, warp: Any, k_tiles: Any) -> Accumulator:
         """The product of the next `k_tiles` stages, of which there is at least one."""
         registers = self.layout.zeros()
         pin_registers(registers)
-        if self.promote or self.stages == 1 or self.warpgroup.gather is not None:
-            self.consume_in_turn(registers, shared, ring, state, warp, k_tiles)
+        if self.promote:
+            self.consume_by_rule(PlainSum(registers), shared, ring, state, warp, k_tiles)
+        elif self.stages == 1 or self.warpgroup.gather is not None:
+            for _ in rolled(k_tiles):
+                ring.wait(state)
+                self.multiply(registers, shared, state.stage, warp, True)
+                wgmma_wait(0)
+                pin_registers(registers)
+                ring.release(state.stage)
+                state.advance()
         else:
             previous = 0
             for k in rolled(k_tiles):
@@ -201,32 +212,33 @@ class MmaWarpSpecialized(Component):
         """As `consume`, for the codes of quantised operands."""
         if not rule.varies:
             return rule.result(self.consume(shared, ring, state, warp, k_tiles))
-        self.consume_in_turn(rule.total, shared, ring, state, warp, k_tiles, rule)
+        self.consume_by_rule(rule, shared, ring, state, warp, k_tiles)
         return rule.result(Accumulator(self.layout, rule.total, self.origin_of(warp)))
 
+    @cached_property
+    def piece(self) -> WarpgroupMma:
+        """As much of a warpgroup's tile as one instruction covers, through a whole tile of K."""
+        return replace(self.warpgroup, shape=(WGMMA_M, self.warpgroup.atom.n, self.shape[2]))
+
     @device_function
-    def consume_in_turn(
-        self,
-        registers: Fragment,
-        shared: Pointer,
-        ring: TmaPipeline,
-        state: PipelineState,
-        warp: Any,
-        k_tiles: Any,
-        rule: ScaledSum | None = None,
+    def consume_by_rule(
+        self, rule: Rule, shared: Pointer, ring: TmaPipeline, state: PipelineState, warp: Any, k_tiles: Any
     ) -> None:
-        """Finishes each tile before it starts the next. Another warpgroup fills the gaps. A `rule` needs `promote`."""
-        product = self.layout.zeros() if self.promote else registers
-        for _ in rolled(k_tiles):
-            ring.wait(state)
-            self.multiply(product, shared, state.stage, warp, not self.promote)
-            scales: Any = None if rule is None else rule.next_tile()
-            wgmma_wait(0)
-            pin_registers(product)
-            ring.release(state.stage)
-            state.advance()
-            if rule is not None:
-                rule.add(product, scales)
-            elif self.promote:
-                for i in unroll(len(registers)):
-                    registers[i] += product[i]
+        """Forms one `piece` at a time, so that the sum gets most of the registers. Another warpgroup fills the gaps."""
+        product, (row, column), corners = self.piece.layout.zeros(), self.warpgroup_origin(warp), self.warpgroup.corners
+        for first in rolled(0, k_tiles, rule.round_tiles):
+            rule.begin_round()
+            for _ in rolled(min(rule.round_tiles, k_tiles - first)):
+                ring.wait(state)
+                for i, (down, across) in enumerate(corners):
+                    self.piece.multiply(
+                        product, *self.tiles_at(shared, state.stage, row + down, column + across), False
+                    )
+                    if i == 0:
+                        tile = rule.next_tile()
+                    wgmma_wait(0)
+                    pin_registers(product)
+                    if i == len(corners) - 1:
+                        ring.release(state.stage)
+                    rule.add(product, tile, i * len(product))
+                state.advance()

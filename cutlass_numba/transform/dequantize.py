@@ -28,6 +28,10 @@ _HELD_ZEROS = {
     dtypes.int4: (dtypes.uint4, dtypes.int4, dtypes.int8),
 }
 _BOTH_HALVES = 0x10001
+_SPREAD = 0x1001  # a byte times this has its two codes at the bottom of the two halves
+# With its three lower bits this far up, a code of fp4 is a 16-bit float that lacks only this factor.
+_FP4_PLACES = {dtypes.float16: (9, 2.0**14), dtypes.bfloat16: (6, 2.0**126)}
+_FP4_SIGN_PLACE = 12
 
 
 @dataclass(frozen=True)
@@ -69,8 +73,10 @@ class Dequantize(Component):
 
     def is_exact_in_pairs(self, dtype: DType) -> bool:
         """Whether arithmetic in that 16-bit type rounds only the last product, and so gives what float32 gives."""
-        if self.entries or self.codes not in _HELD_ZEROS or self.scales not in _HELD_SCALES[dtype]:
+        if self.entries or self.scales not in _HELD_SCALES[dtype]:
             return False
+        if self.codes == dtypes.float4_e2m1fn:
+            return self.zeros is None and not self.zero
         return abs(self.zero) <= 16 if self.zeros is None else self.zeros in _HELD_ZEROS[self.codes]
 
 
@@ -78,11 +84,15 @@ class Dequantize(Component):
 class NibblePrologue(Prologue):
     """For a `Dequantize` of 4-bit codes. It has two ways to turn a byte into a register of `wgmma`, with the same bits.
 
-    Where that is exact, both codes go into the mantissas of one word, and the rest is paired arithmetic. Otherwise each
+    Where that is exact, both codes go into the halves of one word, and the rest is paired arithmetic. Otherwise each
     lane holds the `level` of one code, and a shuffle looks it up: so any table of 16 costs the same.
     """
 
     level: DeviceFloat = None
+
+    @property
+    def shuffles(self) -> bool:
+        return self.level is not None
 
     @device_function
     def for_whole_warps(self, dtype: DType) -> "NibblePrologue":
@@ -93,8 +103,10 @@ class NibblePrologue(Prologue):
 
     @device_function
     def pair(self, stored: DeviceInt, columns: Any, types: tuple[DType, DType]) -> DeviceInt:
-        if self.level is None:
-            return self.in_mantissas(stored, columns, types[1])
+        if not self.shuffles:
+            is_float = self.program.codes == dtypes.float4_e2m1fn
+            levels = _fp4_levels(stored, types[1]) if is_float else self.integer_levels(stored, columns, types[1])
+            return MULTIPLY_PAIRS[types[1]](levels, pack(columns[1], types[1])[0])
         # A shuffle reads 5 bits of its index. Lanes 16 to 31 repeat the levels, so the fifth needs no mask.
         values = []
         for e, code in enumerate((stored, stored >> 4)):
@@ -103,21 +115,27 @@ class NibblePrologue(Prologue):
         return pack(values, types[1])[0]
 
     @device_function
-    def in_mantissas(self, stored: DeviceInt, columns: Any, dtype: DType) -> DeviceInt:
+    def integer_levels(self, stored: DeviceInt, columns: Any, dtype: DType) -> DeviceInt:
         # Flipping the top bit of a signed code adds 8 to it.
         bias = _UNIT_SPACING[dtype] + 8 * (self.program.codes == dtypes.int4)
-        biased = mask_and_flip(stored * 0x1001, 0xF * _BOTH_HALVES, _twice(bias, dtype))
+        biased = mask_and_flip(stored * _SPREAD, 0xF * _BOTH_HALVES, _twice(bias, dtype))
         subtract = SUBTRACT_PAIRS[dtype]
         if self.program.zeros is None:
-            levels = subtract(biased, _twice(bias + self.program.zero, dtype))
-        elif bias + integer_range(self.program.zeros)[1] <= 2 * _UNIT_SPACING[dtype]:
-            levels = subtract(biased, pack([bias + zero for zero in columns[2]], dtype)[0])
-        else:
-            levels = subtract(subtract(biased, _twice(bias, dtype)), pack(columns[2], dtype)[0])
-        return MULTIPLY_PAIRS[dtype](levels, pack(columns[1], dtype)[0])
+            return subtract(biased, _twice(bias + self.program.zero, dtype))
+        if bias + integer_range(self.program.zeros)[1] <= 2 * _UNIT_SPACING[dtype]:
+            return subtract(biased, pack([bias + zero for zero in columns[2]], dtype)[0])
+        return subtract(subtract(biased, _twice(bias, dtype)), pack(columns[2], dtype)[0])
 
 
-def _twice(number: int, dtype: DType) -> int:
+@device_function
+def _fp4_levels(stored: DeviceInt, dtype: DType) -> DeviceInt:
+    place, factor = _FP4_PLACES[dtype]
+    signs = stored * (_SPREAD << _FP4_SIGN_PLACE) & np.uint32(0x8000 * _BOTH_HALVES)
+    tiny = mask_and_flip(stored * (_SPREAD << place), (7 << place) * _BOTH_HALVES, signs)
+    return MULTIPLY_PAIRS[dtype](tiny, _twice(factor, dtype))
+
+
+def _twice(number: float, dtype: DType) -> int:
     """The word that holds it in both halves."""
     return int(np.array(number, dtype).view(np.uint16)) * _BOTH_HALVES
 

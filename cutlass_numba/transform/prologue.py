@@ -23,6 +23,11 @@ class Prologue(Component):
     rounded: DType
     conjugates: bool = False
 
+    @property
+    def shuffles(self) -> bool:
+        """Whether `pair` does."""
+        return False
+
     @device_function
     def fetch(self, patch: Patch) -> tuple:
         return tuple([x.fetch(patch) if isinstance(x, GlobalTensor) else None for x in self.inputs])
