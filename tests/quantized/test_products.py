@@ -57,6 +57,16 @@ def test_the_identity_gives_back_every_element_rounded_once(name, dtype, arch):
         np.testing.assert_array_equal(got.astype(np.float32), values.T[5 + shift :: 9].astype(dtype).astype(np.float32))
 
 
+_LONG = [(name, rows, split_k) for name in FORMATS for rows, split_k in ((32, 1), (32, 2), (200, 1))]
+
+
+@pytest.mark.parametrize(("name", "rows", "split_k"), swept_but([("codebook", 32, 2)], _LONG))
+def test_every_tile_of_a_long_sum_meets_its_own_scales(name, rows, split_k):
+    """Scales are loaded for four tiles at once. Here a second slice starts, and each ends, within such a round."""
+    w, values = quantized(name, (72, 288 * 9))
+    check_expanded(activations((rows, 288 * 9)), w.T, values.T, config=cn.GemmConfig(split_k=split_k))
+
+
 @pytest.mark.parametrize(("name",), swept_but([("mxfp4",)], [(x,) for x in FORMATS]))
 def test_an_operand_may_be_on_either_side_and_summed_along_either_axis(name):
     w, values = quantized(name, (70, 301))
@@ -96,7 +106,8 @@ def test_two_operands_of_eight_bits_multiply_their_codes_and_scale_the_sums(firs
 
 
 _CONFIGS = {
-    "whole squares": cn.GemmConfig(threadblock=(128, 128, 128)),
+    "whole squares": cn.GemmConfig(threadblock=(256, 128, 128)),
+    "pieces side by side": cn.GemmConfig(threadblock=(64, 64, 128), instruction=(64, 32, 32)),
     "across squares": cn.GemmConfig(threadblock=(64, 96, 128), split_k=2, split_k_mode="serial"),
     "swapped": cn.GemmConfig(threadblock=(64, 32, 64), swap_operands=True, split_k=3),
     "stream-K": cn.GemmConfig(threadblock=(64, 64, 128), split_k_mode="stream_k"),
@@ -107,7 +118,7 @@ _CONFIGS = {
 
 @pytest.mark.parametrize(("name",), swept_but([("whole squares",), ("across squares",)], [(x,) for x in _CONFIGS]))
 def test_block_scales_follow_any_division_of_the_work(name):
-    (a, left), (b, right) = quantized("fp8 lines", (70, 656)), quantized("fp8 squares", (300, 656), 1)
+    (a, left), (b, right) = quantized("fp8 lines", (200, 656)), quantized("fp8 squares", (300, 656), 1)
     check_scaled(a, b.T, (left, right), config=_CONFIGS[name])
 
 

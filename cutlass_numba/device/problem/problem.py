@@ -11,6 +11,8 @@ from cutlass_numba.dtypes import DType, sizeof_bits
 from cutlass_numba.epilogue.visitor import Product
 from cutlass_numba.runtime import ACCESS_ALIGNMENT
 
+SCALED_SQUARE = 128  # the usual side of a block of weights that share a scale
+
 
 class Reduction(NamedTuple):
     """`kept` numbers the `results`, and `position` the elements that make up one. Only their strides matter."""
@@ -53,6 +55,7 @@ class Form(NamedTuple):
     scale_k: int | None = None  # as in `Problem`
     is_light: bool = True  # likewise
     gathers: tuple[bool, bool] = (False, False)  # whether the loads look up each line of K
+    scales_each_line: tuple[bool, bool] = (False, False)  # whether scales differ within a `SCALED_SQUARE`
 
     @property
     def bits(self) -> int:
@@ -75,6 +78,7 @@ class Form(NamedTuple):
             k_major=self.k_major[::-1],
             stored=self.stored[::-1],
             gathers=self.gathers[::-1],
+            scales_each_line=self.scales_each_line[::-1],
             is_column_major=not self.is_column_major,
         )
 
@@ -91,6 +95,13 @@ def _is_gathered(view: View, k: int) -> bool:
     """Whether the operand is lines of K that the loads could take from where they lie."""
     shape = *(1,) * (len(view.strides) - 1), k
     return view.line_gather is not None and k > 1 and view.is_aligned(shape, 8 * ACCESS_ALIGNMENT // view.bits)
+
+
+def _scales_each_line(view: View, is_alternated: bool = False) -> bool:
+    if view.scales is None or not (view.scales.strides[-2] or view.scales.steps[-2]):
+        return False
+    group = view.scales.groups[-2] if view.scales.groups else None
+    return is_alternated or group is None or not group.is_repeat or group.size % SCALED_SQUARE != 0
 
 
 class Problem(NamedTuple):
@@ -183,6 +194,7 @@ class Problem(NamedTuple):
             scale_k=self.scale_k,
             is_light=self.is_light,
             gathers=(_is_gathered(a, self.k), self.gate != "halves" and _is_gathered(b, self.k)),
+            scales_each_line=(_scales_each_line(a), _scales_each_line(b, is_alternated)),
         )
 
     def narrowed(self, width: int) -> "Problem":

@@ -21,7 +21,6 @@ from cutlass_numba.target import Target
 from cutlass_numba.threadblock.default_mma_core import takes_tma
 
 _READ_IN_ANY_LAYOUT = (dtypes.float16, dtypes.bfloat16, dtypes.int8, dtypes.uint8)
-_SCALED_SIDE = 128
 _OTHER_REGISTERS = 24  # the fewest that a thread needs beside its accumulators
 _INSTRUCTION_REGISTERS, _A_REGISTERS = 26, 4  # what ptxas asks for beside one instruction's, and for an A in registers
 
@@ -73,8 +72,6 @@ class Wgmma(Family):
     def tiles_for(self, form: Form, given: GemmConfig, machine: Machine) -> list[Tile]:
         if given.instruction is not None:
             tiles = [(WGMMA_M, given.instruction[1]), (2 * WGMMA_M, given.instruction[1])]
-        elif form.scale_k:  # the scales need registers too, and fewest where a tile lies within one block of them
-            tiles = [(m, n) for m, n in self.tiles if m <= _SCALED_SIDE and _SCALED_SIDE % n == 0]
         elif form.bits == 16 and not form.k_major[1]:  # lines narrower than 128 bytes slow the loads down
             tiles = [(m, n) for m, n in self.tiles if n % 64 == 0 or n < 64]
         else:

@@ -3,8 +3,7 @@
 from itertools import product
 
 from cutlass_numba import dtypes
-from cutlass_numba.arch.warp import WARP_THREADS, WARPGROUP_WARPS
-from cutlass_numba.arch.wgmma import WGMMA_M
+from cutlass_numba.arch.wgmma import WGMMA_M, WGMMA_MAX_N
 from cutlass_numba.device.choice.cost import RATES, Pace
 from cutlass_numba.device.choice.families.wgmma import suits_tma
 from cutlass_numba.device.choice.families.wgmma_tma import WgmmaTma
@@ -16,23 +15,27 @@ from cutlass_numba.device.choice.hierarchy import Hierarchy, Machine
 from cutlass_numba.device.config import GemmConfig, Shape
 from cutlass_numba.device.problem import Form
 
-_ELEMENT_CYCLES = 0.03  # about 4 instructions, of which a multiprocessor issues 128 in a cycle
-_EXPOSED = 0.3
+# The K of tiles up to each width: the most that leaves room for three stages, and registers for a prologue's arrays.
+_DEPTHS = {128: 128, WGMMA_MAX_N: 64}
+_NIBBLE_DEPTHS = {64: 256, 192: 128, WGMMA_MAX_N: 64}
+
+# From timings of 4-bit codes on an H100.
+_ELEMENT_CYCLES = 0.045  # about 6 instructions for each pair, most of which issue at half the rate
+_OVERLAP = 2.2  # the power in the norm that joins the prologue's time and the tensor cores'
+_ALONE = 1.1  # with no second warpgroup to fill the gaps
 
 
 @register
 class WgmmaMixed(WgmmaTma):
-    tiles = (*product((64, 128, 256), (16, 32, 64)), (128, 128), (128, 256))
+    tiles = (*product((64, 128), (16, 32, 64)), *product((128,), range(96, 257, 32)))
 
     def accepts(self, form: Form) -> bool:
         return suits_tma(form) and form.has_prologue
 
     def tile_k(self, form: Form, tile: Tile, machine: Machine) -> int:
         """Long tiles spread the wait at the end of each."""
-        m, n = tile
-        if n > 128:
-            return super().tile_k(form, tile, machine)
-        return 256 if m <= 128 and n <= 32 and form.stored[0] in dtypes.SUB_BYTE else 128
+        depths = _NIBBLE_DEPTHS if form.stored[0] in dtypes.SUB_BYTE else _DEPTHS
+        return next(depth for widest, depth in depths.items() if min(tile[1], WGMMA_MAX_N) <= widest)
 
     def warp(self, form: Form, threadblock: Shape, given: GemmConfig) -> Shape:
         """With few columns the prologue is most of the work, so it gets as many warpgroups as there can be."""
@@ -40,12 +43,11 @@ class WgmmaMixed(WgmmaTma):
         return WGMMA_M if n <= 64 else m, n, k
 
     def pace(self, form: Form, threadblock: Shape, warp: Shape) -> Pace:
-        """Half a tile is prepared while the other half is multiplied, which hides most of the shorter of the two."""
+        """Only a wide `wgmma` hides much of the prologue."""
         m, _, k = threadblock
-        shorter, longer = sorted((self.multiply_cycles(form, threadblock, warp), m * k * _ELEMENT_CYCLES))
-        busy = longer + _EXPOSED * shorter + RATES.prologue_step
+        limits = self.multiply_cycles(form, threadblock, warp), m * k * _ELEMENT_CYCLES
+        busy = sum([cycles**_OVERLAP for cycles in limits]) ** (1 / _OVERLAP) * (_ALONE if warp == threadblock else 1)
         return Pace(busy, busy, RATES.step)
 
     def transformed_registers(self, hierarchy: Hierarchy) -> int:
-        m, _, k = hierarchy.config.warp
-        return int(m * k // (2 * WARPGROUP_WARPS * WARP_THREADS))
+        return int(hierarchy.mainloop.transformed_registers)

@@ -25,7 +25,7 @@ class WgmmaTma(Wgmma):
     fills_a_multiprocessor = True
 
     def accepts(self, form: Form) -> bool:
-        return suits_tma(form) and not form.has_prologue
+        return suits_tma(form) and not (form.has_prologue or form.scale_k)
 
     def can_load(self, form: Form, tile: Tile) -> bool:
         return True
