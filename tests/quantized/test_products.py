@@ -107,7 +107,6 @@ def test_two_operands_of_eight_bits_multiply_their_codes_and_scale_the_sums(firs
 
 _CONFIGS = {
     "whole squares": cn.GemmConfig(threadblock=(256, 128, 128)),
-    "pieces side by side": cn.GemmConfig(threadblock=(64, 64, 128), instruction=(64, 32, 32)),
     "across squares": cn.GemmConfig(threadblock=(64, 96, 128), split_k=2, split_k_mode="serial"),
     "swapped": cn.GemmConfig(threadblock=(64, 32, 64), swap_operands=True, split_k=3),
     "stream-K": cn.GemmConfig(threadblock=(64, 64, 128), split_k_mode="stream_k"),
@@ -120,6 +119,12 @@ _CONFIGS = {
 def test_block_scales_follow_any_division_of_the_work(name):
     (a, left), (b, right) = quantized("fp8 lines", (200, 656)), quantized("fp8 squares", (300, 656), 1)
     check_scaled(a, b.T, (left, right), config=_CONFIGS[name])
+
+
+@pytest.mark.sweep
+def test_instructions_side_by_side_meet_their_own_columns_scales():
+    (a, left), (b, right) = quantized("fp8 lines", (70, 656)), quantized("fp8 lines", (100, 656), 1)
+    check_scaled(a, b.T, (left, right), config=cn.GemmConfig(threadblock=(64, 64, 128), instruction=(64, 32, 32)))
 
 
 @pytest.mark.sweep
