@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from cutlass_numba.arch.instruction import instruction
-from cutlass_numba.compiler import DeviceInt, Pointer, device_function, inline_ptx, launch_requests
+from cutlass_numba.compiler import DeviceBool, DeviceInt, Pointer, device_function, inline_ptx, launch_requests, select
 from cutlass_numba.compiler.needs import Delivery
 
 MAX_BOX_EXTENT = 256
+_evict_first = inline_ptx("createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", "=l", pure=True)
+_evict_normal = inline_ptx("createpolicy.fractional.L2::evict_normal.b64 $0, 1.0;", "=l", pure=True)
 
 
 def _box(descriptor: int, rank: int) -> str:
@@ -20,11 +22,13 @@ def _box(descriptor: int, rank: int) -> str:
 
 
 @cache
-def _load(rank: int, multicast: bool) -> Any:
+def _load(rank: int, multicast: bool, hinted: bool) -> Any:
     opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands, constraints = f"[$0], {_box(2, rank)}, [$1]", "r,r,l" + ",r" * rank
-    if multicast:
-        return inline_ptx(f"{opcode}.multicast::cluster {operands}, ${rank + 3};", constraints + ",h")
+    for modifier, constraint, is_given in ("multicast::cluster", "h", multicast), ("L2::cache_hint", "l", hinted):
+        if is_given:
+            opcode, operands = f"{opcode}.{modifier}", f"{operands}, ${constraints.count(',') + 1}"
+            constraints += f",{constraint}"
     return inline_ptx(f"{opcode} {operands};", constraints)
 
 
@@ -43,13 +47,25 @@ def _note_delivery(tensor_map: Any, destination: Pointer) -> None:
 
 
 @device_function
-def tma_load(destination: Pointer, tensor_map: Any, coord: tuple, barrier: Pointer, ranks: DeviceInt = None) -> None:
-    """Starts a load that counts its bytes on `barrier`; with the bit mask `ranks`, in each of those blocks."""
+def tma_load(
+    destination: Pointer,
+    tensor_map: Any,
+    coord: tuple,
+    barrier: Pointer,
+    ranks: DeviceInt = None,
+    *,
+    evicts_first: DeviceBool = None,
+) -> None:
+    """Starts a load that counts its bytes on `barrier`; with the bit mask `ranks`, in each of those blocks.
+
+    Where `evicts_first` is true, the L2 cache drops these lines before any others.
+    """
     _note_delivery(tensor_map, destination)
-    if ranks is None:
-        _load(len(coord), False)(destination, barrier, tensor_map, coord)
-    else:
-        _load(len(coord), True)(destination, barrier, tensor_map, coord, np.uint16(ranks))
+    mask = () if ranks is None else (np.uint16(ranks),)
+    policy = () if evicts_first is None else (select(evicts_first, _evict_first(), _evict_normal()),)
+    _load(len(coord), ranks is not None, evicts_first is not None)(
+        destination, barrier, tensor_map, coord, *mask, *policy
+    )
 
 
 @device_function

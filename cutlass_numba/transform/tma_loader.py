@@ -22,6 +22,7 @@ class TmaTensor(Component):
     tensor_map: Any
     batch_steps: tuple = ()
     scales: Any = field(default=None, kw_only=True)  # of a quantised operand whose codes are multiplied
+    evicts_first: Any = field(default=None, kw_only=True)  # as in `tma_load`
 
     @device_function
     def batch_coord(self, batch: tuple) -> tuple:
@@ -100,4 +101,5 @@ class TmaLoader(Component):
             for strided in unroll(0, self.part[1], self.box[1]):
                 destination = stage.offset_bytes(self.tile.unswizzled_bytes(contiguous, strided))
                 coord = ((first[0] + own[0] + contiguous) // spacing, first[1] + own[1] + strided, *batch)
-                tma_load(destination, source.tensor_map, coord, barrier, ranks if self.sharers > 1 else None)
+                mask = ranks if self.sharers > 1 else None
+                tma_load(destination, source.tensor_map, coord, barrier, mask, evicts_first=source.evicts_first)

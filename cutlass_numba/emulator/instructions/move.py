@@ -166,6 +166,13 @@ def _map_address(decoder: Decoder) -> Operation:
     return run
 
 
+@instruction("createpolicy", f"fractional {CACHE_HINTS} L2::evict_unchanged b64")
+def _create_policy(decoder: Decoder) -> Operation:
+    """A policy is opaque, and changes no result."""
+    d = decoder.target(decoder.take(1, 2)[0], "b64")
+    return lambda w: w.put(d, np.zeros(w.geometry.size, np.uint64))
+
+
 @instruction("discard applypriority", "global L2 L2::evict_normal")
 def _cache_hint(decoder: Decoder) -> Operation:
     return lambda w: None
