@@ -1,6 +1,6 @@
 """The general path to memory: accumulators go through shared memory, and leave it in whole rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +19,7 @@ from cutlass_numba.warp.tiles.tile import BARRIER
 
 SLAB_BYTES = 4096
 SLAB_COLUMNS = 64
+SUM_LOADS = 16  # that a lane has in flight when it adds up slices, to cover the way to another block
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Epilogue(EpilogueBase):
     blocks: int = 1
     block_stride: int = 1
     reduces: bool = False  # then a pass takes a whole slab, so that it leaves few partial results
+    most_columns: int = field(default=SLAB_COLUMNS, kw_only=True)  # of a slab
 
     @property
     def dtype(self) -> DType:
@@ -79,7 +81,7 @@ class Epilogue(EpilogueBase):
     def slab(self) -> tuple[int, int]:
         """In the accumulators' own (rows, columns): whole periods, within one band."""
         band, width, period = self.layout.band[0], self.layout.shape[1], self.layout.period
-        columns = max(period[1], min(width & -width, SLAB_COLUMNS))
+        columns = max(period[1], min(width & -width, self.most_columns))
         return max(period[0], min(band & -band, SLAB_BYTES // (columns * self.dtype.itemsize))), columns
 
     @property
@@ -89,8 +91,12 @@ class Epilogue(EpilogueBase):
     @cached_property
     def sweep(self) -> Sweep:
         shape = (self.slab[1], self.slab[0]) if self.transposed else self.slab
-        depth = max(1, 4 // self.sharers * 4 // max(4, self.dtype.itemsize))
         width = min(self.width, shape[1] // self.parts)
+        depth = 4
+        if self.sharers > 1:
+            runs = self.layout.shape[0] * self.layout.shape[1] // (WARP_THREADS * width * self.parts)
+            depth = 1 << max(1, min(SUM_LOADS, runs) // self.sharers).bit_length() - 1  # every sharer gets a pass
+        depth = max(1, depth * 4 // max(4, self.dtype.itemsize))
         return Sweep(shape, width, self.parts, SLAB_BYTES // 4 // WARP_THREADS // width if self.reduces else depth)
 
     @cached_property
