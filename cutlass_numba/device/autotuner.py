@@ -27,7 +27,8 @@ CANDIDATES = 16
 def _candidates(default: Schedule, given: GemmConfig) -> Iterator[Hierarchy]:
     """The model's best, stream-K, and then its best with each other tile."""
     (problem,), machine = default.problems, default.hierarchy.machine
-    ranked = list(itertools.islice(hierarchies(problem.form, problem.extent, given, machine), 4 * CANDIDATES))
+    every = hierarchies(problem.form, problem.extent, given, machine, problem.alignments)
+    ranked = list(itertools.islice(every, 16 * CANDIDATES))
     yield from (default.hierarchy, *ranked[: CANDIDATES // 2])
     if given.split_k is given.split_k_mode is None:
         with contextlib.suppress(ConfigError):

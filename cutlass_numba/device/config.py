@@ -26,6 +26,7 @@ class GemmConfig:
         op_class: `"simt"`, `"wmma"`, `"tensorop"` (`mma.sync`) or `"wgmma"`.
         threadblock: The tile of one block.
         warp: The tile of one warp, or with `wgmma` of one warpgroup. A K below the block's is sliced-K.
+            A warpgroup with a large tile all to itself takes turns with a second, where TMA feeds them (ping-pong).
         instruction: The shape of one multiply instruction.
         stages: How many tiles of K the block keeps in shared memory.
         cluster: How many blocks work together along each axis; (m, n) stands for (m, n, 1). Along M and N they

@@ -51,7 +51,8 @@ class SerialSplit(Unsplit):
     """Each warp leaves its part in `partials` and counts itself in. The last one adds them all up and goes on.
 
     Nobody waits, so blocks may run in any order, and the sum is in the order of K whoever forms it. `counters` has
-    a zero for each warp of each tile, and `partials` has `slot_bytes` for each warp of each part.
+    a zero for each warp of each tile, and `partials` has `slot_bytes` for each warp of each part. `warps` share
+    one tile, and a block may have several such teams.
     """
 
     layout: AccumulatorLayout
@@ -74,7 +75,7 @@ class SerialSplit(Unsplit):
     def completes(self, accumulator: Accumulator, work: Work, rank: DeviceInt, warp: DeviceInt) -> DeviceBool:
         if work.parts == 1:
             return True
-        own, warps, dtype = rank * self.warps + warp, self.blocks * self.warps, widened(self.layout.dtype)
+        own, warps, dtype = rank * self.warps + warp % self.warps, self.blocks * self.warps, widened(self.layout.dtype)
         size, slot_bytes = dtype.itemsize, SerialSplit.slot_bytes(self.layout)
         first = self.partials.offset_bytes((np.int64(work.first_slot) * warps + own) * slot_bytes)
         first = first.offset_bytes(lane_index() * self.run * size)

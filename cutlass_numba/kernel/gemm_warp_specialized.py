@@ -1,6 +1,7 @@
 """Hopper's GEMM kernel: persistent, with a producer warp that runs ahead of the warpgroups from tile to tile."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from cutlass_numba.arch import barrier
 from cutlass_numba.arch.async_copy import cp_async_commit, cp_async_wait
@@ -10,7 +11,9 @@ from cutlass_numba.compiler import Component, DeviceInt, Pointer, device_functio
 from cutlass_numba.epilogue.base import EpilogueBase, Place
 from cutlass_numba.epilogue.staged import Epilogue
 from cutlass_numba.epilogue.visitor import Visitor
+from cutlass_numba.kernel import ping_pong
 from cutlass_numba.kernel.fixup import Split
+from cutlass_numba.kernel.ping_pong import PingPong
 from cutlass_numba.kernel.scheduler import GemmScheduler, Work
 from cutlass_numba.kernel.warp_specialized import GATHERING_SPLITS, REGISTER_SPLITS, WarpSpecialized
 from cutlass_numba.threadblock.block_scales import ScaledSum
@@ -18,11 +21,13 @@ from cutlass_numba.threadblock.mma_warp_specialized import MmaWarpSpecialized
 from cutlass_numba.threadblock.pipeline import PipelineState, TmaPipeline
 from cutlass_numba.threadblock.storage import SharedStorage
 from cutlass_numba.transform.tma_loader import TmaTensor
+from cutlass_numba.warp.accumulator import Accumulator
 
 
-def roles_for(mainloop: MmaWarpSpecialized, trades_registers: bool) -> WarpSpecialized:
+def roles_for(mainloop: MmaWarpSpecialized, trades_registers: bool, takes_turns: bool = False) -> WarpSpecialized:
     """No registers are traded where there is no split for that many warpgroups."""
-    warps, gathers = mainloop.consumer_warps, mainloop.gathered is not None
+    warps = mainloop.consumer_warps * (ping_pong.WARPGROUPS if takes_turns else 1)
+    gathers = mainloop.gathered is not None
     splits = GATHERING_SPLITS if gathers else REGISTER_SPLITS
     return WarpSpecialized(warps, splits.get(warps // WARPGROUP_WARPS) if trades_registers else None, gathers)
 
@@ -31,16 +36,18 @@ def roles_for(mainloop: MmaWarpSpecialized, trades_registers: bool) -> WarpSpeci
 class GemmWarpSpecialized(Component):
     """The block's first warps multiply, and the one after them loads.
 
-    With `trades_registers` that one is a whole warpgroup, which hands its registers to the others.
+    With `trades_registers` that one is a whole warpgroup, which hands its registers to the others. With
+    `takes_turns`, the main loop is that of one warpgroup, and two run it on alternate tiles.
     """
 
     mainloop: MmaWarpSpecialized
     epilogue: EpilogueBase
     trades_registers: bool = False
+    takes_turns: bool = False
 
     @property
     def roles(self) -> WarpSpecialized:
-        return roles_for(self.mainloop, self.trades_registers)
+        return roles_for(self.mainloop, self.trades_registers, self.takes_turns)
 
     @property
     def threads(self) -> int:
@@ -67,7 +74,8 @@ class GemmWarpSpecialized(Component):
         warp, rank = warp_index(), scheduler.grid.rank()
         ring, state = self.mainloop.pipeline(barriers, rank), PipelineState(self.mainloop.stages)
         staging = stages if self.sums_across_blocks else staging
-        job = _GemmJob(self, a, b, split, visitor, stages, staging, ring, state, warp, rank)
+        kind = _PingPongJob if self.takes_turns else _GemmJob
+        job = kind(self, a, b, split, visitor, stages, staging, ring, state, warp, rank)
         self.roles.run(scheduler, job, warp, shares_loads=ring.blocks > 1)
         if scheduler.grid.blocks > 1:
             barrier.leave_together()
@@ -120,20 +128,54 @@ class _GemmJob(Component):
         return replace(self, visitor=self.visitor.loaded(), origin=self.gemm.mainloop.origin_of(self.warp))
 
     @device_function
+    def product(self, work: Work) -> Accumulator:
+        mainloop = self.gemm.mainloop
+        if self.a.scales is None:
+            return mainloop.consume_work(self.stages, self.ring, self.state, self.warp, self.a, work)
+        rule = ScaledSum.of(mainloop, self.a.scales, self.b.scales, work, self.warp, in_rounds=True)
+        return mainloop.consume_scaled(self.stages, self.ring, self.state, self.warp, work.k_tiles, rule)
+
+    @device_function
     def compute(self, work: Work) -> None:
-        mainloop, epilogue = self.gemm.mainloop, self.gemm.epilogue
+        epilogue = self.gemm.epilogue
         row, column = work.row + self.origin[0], work.column + self.origin[1]
         place = Place(self.split.batch(work), row, column, self.warp, self.rank)
         visitor = self.visitor.above(work.end_row)
         begun = epilogue.begin(visitor, place)
-        if self.a.scales is None:
-            accumulator = mainloop.consume_work(self.stages, self.ring, self.state, self.warp, self.a, work)
-        else:
-            rule = ScaledSum.of(mainloop, self.a.scales, self.b.scales, work, self.warp, in_rounds=True)
-            accumulator = mainloop.consume_scaled(self.stages, self.ring, self.state, self.warp, work.k_tiles, rule)
+        accumulator = self.product(work)
         if self.split.completes(accumulator, work, self.rank, self.warp):
             epilogue.store(self.staging, accumulator, visitor, place, begun)
 
     @device_function
     def end_computing(self) -> None:
         self.gemm.epilogue.drain()
+
+
+@dataclass(frozen=True)
+class _PingPongJob(_GemmJob):
+    """Each warpgroup computes every other tile. The consumers' `ring` is a `PingPong`."""
+
+    ring: Any
+
+    @device_function
+    def begin_computing(self) -> _GemmJob:
+        turns: Any = PingPong(self.ring, self.warp)
+        turns.begin()
+        return replace(super().begin_computing(), ring=turns)
+
+    @device_function
+    def product(self, work: Work) -> Accumulator:
+        self.ring.take_turn(work.k_tiles)
+        return super().product(work)
+
+    @device_function
+    def compute(self, work: Work) -> None:
+        if self.ring.has_next_tile():
+            super().compute(work)
+        else:
+            self.state.skip(work.k_tiles)
+
+    @device_function
+    def end_computing(self) -> None:
+        self.ring.end()
+        super().end_computing()

@@ -12,7 +12,7 @@ import numpy as np
 from cutlass_numba.arch import barrier
 from cutlass_numba.arch.tma import acquire_for_async_proxy, fence_async_proxy
 from cutlass_numba.arch.warp import lane_index
-from cutlass_numba.compiler import Component, Pointer, device_function, mutable, select, unroll
+from cutlass_numba.compiler import Component, DeviceInt, Pointer, device_function, mutable, select, unroll
 
 
 @dataclass
@@ -28,6 +28,13 @@ class PipelineState(Component):
         wraps = self.stage == self.stages - 1
         self.stage = select(wraps, 0, self.stage + 1)
         self.phase = select(wraps, self.phase ^ 1, self.phase)
+
+    @device_function
+    def skip(self, count: DeviceInt) -> None:
+        """Advances that many times."""
+        total: DeviceInt = self.stage + count
+        self.stage = total % self.stages
+        self.phase = self.phase ^ (total // self.stages & 1)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from math import prod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from cutlass_numba.arch.warp import WARP_THREADS
 from cutlass_numba.device.choice.cost import RATES, Pace
@@ -22,7 +22,18 @@ Tile = tuple[int, int]
 MAX_REGISTERS = 255
 REGISTER_FILE = 65536
 WORKING_REGISTERS = 40  # addresses, counters and the epilogue's temporaries
+_DOUBLE_MULTIPLY_ADDS = {64: 128, 128: 32}  # in a cycle, by the bits of float64 and of complex128
+_SMALL_TILE = 64 * 64
 FAMILIES: list["Family"] = []
+
+
+class Crew(NamedTuple):
+    """How a multiprocessor's warps are set to work on tiles of one shape."""
+
+    warp: Shape
+    stages: int  # about as many as it will get
+    blocks: int = 1  # that those must leave room for
+    takes_turns: bool = False
 
 
 def register(kind: type["Family"]) -> type["Family"]:
@@ -55,11 +66,10 @@ class Family(ABC):
     op_class: ClassVar[str]
     core: ClassVar[str]  # the class of instruction that `DefaultMmaCore` builds its main loop from
     tiles: ClassVar[tuple[Tile, ...]]  # each is a kernel to compile, so they are few; among equals the first wins
-    clusters: ClassVar[tuple[Shape, ...]] = ((1, 1, 1),)
+    clusters: ClassVar[tuple[Shape, ...]] = ((1, 1, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8))
     max_stages: ClassVar[int] = 3
     multicasts: ClassVar[bool] = False  # blocks of a cluster can share their loads
-    stores_in_bulk: ClassVar[bool] = False  # the cost model counts on TMA's rate for a plain, aligned result
-    fills_a_multiprocessor: ClassVar[bool] = False  # so its blocks stay resident, and may start early
+    fills_a_multiprocessor: ClassVar[bool] = False  # so its blocks stay resident, may start early, and store by TMA
 
     # What it accepts
 
@@ -106,6 +116,16 @@ class Family(ABC):
         line_bytes = 128 if form.bits >= 64 or (is_roomy and is_copied) else 64
         return 8 * line_bytes // form.bits
 
+    def clusters_for(self, form: Form, threadblock: Shape) -> list[Shape]:
+        """Large tiles gain little from dividing K, and their clusters leave multiprocessors idle."""
+        area = threadblock[0] * threadblock[1]
+        return [x for x in self.clusters if x[2] <= 2 or area <= _SMALL_TILE]
+
+    def crews(self, form: Form, threadblock: Shape, given: GemmConfig, machine: Machine) -> list[Crew]:
+        """Each that is worth trying, and agrees with `given`."""
+        stages = 2 if self.loads_through_registers(form, machine.target) else self.max_stages
+        return [Crew(given.warp or self.warp(form, threadblock, given), given.stages or stages)]
+
     def warp_limits(self, form: Form, given: GemmConfig) -> tuple[Tile, int]:
         """The least tile of a warp, and the most bytes of accumulators that it may have."""
         return (16, 16 if given.instruction in (None, (8, 8, 4)) else 8), 16384
@@ -151,7 +171,8 @@ class Family(ABC):
 
     def core_cycles(self, form: Form, multiply_adds: int, shared_cycles: float) -> float:
         """Tensor cores hide half of the time that their operands take to arrive."""
-        return multiply_adds / (128 if form.bits == 64 else 1300 * 16 / form.bits) + shared_cycles / 2
+        each_cycle = _DOUBLE_MULTIPLY_ADDS.get(form.bits, 1300 * 16 / form.bits)
+        return multiply_adds / each_cycle + shared_cycles / 2
 
     def pace(self, form: Form, threadblock: Shape, warp: Shape) -> Pace:
         m, n, k = threadblock
@@ -159,11 +180,12 @@ class Family(ABC):
         loading = RATES.prologue_element * k * sum(side for side, stored, _ in lines if stored is not None)
         if form.bits == 8:
             loading += RATES.transposed_element * k * sum(side for side, _, k_major in lines if not k_major)
-        busy = self.multiply_cycles(form, threadblock, warp)
+        busy = self.multiply_cycles(form, threadblock, warp) + RATES.copied_byte * (m + n) * k * form.bits / 8
+        resident = max(1, min(4, self.most_accumulators(form) // (m * n)))
         if not form.has_prologue:
-            return Pace(busy + loading, busy + loading, RATES.step)
+            return Pace(busy + loading, busy + loading, 0, resident)
         busy += 2 * loading
-        return Pace(busy, busy, RATES.register_step, resident=max(1, min(4, 32768 // (m * n))))
+        return Pace(busy, busy, RATES.register_step, resident)
 
     def scalar_multiply_adds(self, config: Any) -> int | None:
         """Those of one warp's instruction, unless it is a tensor core's."""
@@ -182,6 +204,10 @@ class Family(ABC):
         rest = target, math, config.cluster[:2], form.stored
         core = DefaultMmaCore(self.core, (a, b), accumulator, form.k_major, *shapes, *rest, gathers=form.gathers)
         return (replace(core, scales_tiles=True) if form.scale_k else core).mainloop
+
+    def teams(self, hierarchy: Hierarchy) -> int:
+        """As in `Hierarchy`."""
+        return 1
 
     def epilogue(self, hierarchy: Hierarchy, store: Store) -> EpilogueBase:
         return hierarchy.staged_epilogue(store)

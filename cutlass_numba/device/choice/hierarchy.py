@@ -12,7 +12,7 @@ from cutlass_numba.device.problem import Form
 from cutlass_numba.dtypes import DType, float32
 from cutlass_numba.epilogue.base import EpilogueBase
 from cutlass_numba.epilogue.blocks import BlockEpilogue, holds_blocks
-from cutlass_numba.epilogue.staged import Epilogue
+from cutlass_numba.epilogue.staged import SLAB_COLUMNS, Epilogue
 from cutlass_numba.epilogue.tma import TmaEpilogue
 from cutlass_numba.errors import ConfigError
 from cutlass_numba.runtime import Memo, Template
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from cutlass_numba.device.choice.family import Family
 
 RESERVED_SHARED_BYTES = 1024  # the system's, for each block
+_MANY_WARPS = 8  # more get narrower slabs, or their epilogue's shared memory would cost the main loop a stage
 
 
 class Machine(NamedTuple):
@@ -70,10 +71,15 @@ class Hierarchy:
     mainloop: Any = field(compare=False)
     _templates: Memo[tuple[Store, str], Template] = field(compare=False, default_factory=lambda: Memo(64))
 
+    @cached_property
+    def teams(self) -> int:
+        """How many sets of warps a block has, each of which runs the main loop on tiles of its own."""
+        return self.family.teams(self)
+
     @property
     def warps(self) -> int:
         """Those that hold accumulators."""
-        return int(self.mainloop.threads // WARP_THREADS)
+        return int(self.teams * self.mainloop.threads // WARP_THREADS)
 
     @property
     def layout(self) -> AccumulatorLayout:
@@ -96,7 +102,9 @@ class Hierarchy:
         down, across, deep = self.config.cluster
         slices = self.config.threadblock[2] // self.config.warp[2]
         writes = store.width, store.parts, store.is_transposed
-        return Epilogue(self.layout, self.warps, *writes, slices, deep, down * across, store.reduces)
+        sharing = slices, deep, down * across
+        columns = SLAB_COLUMNS // 2 if self.teams > 1 or self.warps > _MANY_WARPS else SLAB_COLUMNS
+        return Epilogue(self.layout, self.warps, *writes, *sharing, store.reduces, most_columns=columns)
 
     @property
     def results_layout(self) -> AccumulatorLayout:

@@ -5,26 +5,28 @@ The tilings depend only on a problem's form. So they are listed once, and each n
 
 from collections.abc import Iterator
 from dataclasses import replace
-from math import gcd, prod
+from itertools import product
+from math import gcd
 from typing import NamedTuple
 
 import numpy as np
 
 from cutlass_numba import dtypes
 from cutlass_numba.device.choice import families  # noqa: F401 (they register themselves)
-from cutlass_numba.device.choice.cost import RATES, Figures, estimate, usable_multiprocessors
-from cutlass_numba.device.choice.family import FAMILIES, Family
+from cutlass_numba.device.choice.cost import Figures, Model
+from cutlass_numba.device.choice.family import FAMILIES, Crew, Family
 from cutlass_numba.device.choice.hierarchy import Hierarchy, Machine
 from cutlass_numba.device.config import GemmConfig, Shape
-from cutlass_numba.device.problem import Extent, Form
+from cutlass_numba.device.problem import Alignments, Extent, Form
 from cutlass_numba.dtypes import sizeof_bits
 from cutlass_numba.errors import ConfigError
 from cutlass_numba.runtime import Memo
 from cutlass_numba.threadblock.storage import round_up
 
-SAME_COST_CYCLES = 300  # a tiling later in the list must gain this much to be worth another kernel
+SAME_COST = 1.005  # a tiling later in the list must gain this much to be worth another kernel
+LEAST_M_STEP = 16  # nearer numbers of rows than this share a kernel
 THIN_ROWS = 128  # a result with fewer would leave a second warpgroup idle
-SPLIT_SHARES = (0, 0.5, 1)  # the slices of K that are tried, as shares of those that would fill the GPU; 0 is no split
+SPLIT_SHARES = 0.5, 1.0  # the slices of K that are tried, as shares of those that would fill the GPU
 LEAST_K_TILES = 4  # in each slice
 SWIZZLE_ROWS = 2048  # of the result, that are launched together
 
@@ -35,7 +37,7 @@ class _Tiling(NamedTuple):
     ordered: Form  # in the kernel's order of the operands
     form: Form  # that, as the family adapts it
     threadblock: Shape
-    warp: Shape
+    crew: Crew
     cluster: Shape
 
 
@@ -63,86 +65,100 @@ def _threadblocks(family: Family, form: Form, given: GemmConfig, machine: Machin
     return [(*tile, gcd(family.tile_k(form, tile, machine), form.scale_k or 0)) for tile in tiles]
 
 
-def _clusters(family: Family, form: Form, given: GemmConfig) -> list[Shape]:
+def _clusters(family: Family, form: Form, threadblock: Shape, given: GemmConfig, machine: Machine) -> list[Shape]:
     if given.cluster is not None:
         return [given.cluster]
+    if not machine.target.has_clusters:
+        return [(1, 1, 1)]
     may_divide_k = not (given.split_k or given.split_k_mode or form.arithmetic.math == "saturate")
-    return [cluster for cluster in family.clusters if cluster[2] == 1 or may_divide_k]
+    return [cluster for cluster in family.clusters_for(form, threadblock) if cluster[2] == 1 or may_divide_k]
 
 
 def _tilings(tier: list[Family], form: Form, is_thin: bool, given: GemmConfig, machine: Machine) -> Iterator[_Tiling]:
     usual = form.is_column_major if given.swap_operands is None else given.swap_operands
     is_free = given.swap_operands is given.threadblock is given.warp is None
-    for is_swapped in usual, not usual:
+    for is_swapped, family in product((usual, not usual), tier):
         ordered = form.transposed if is_swapped else form
-        for family in tier:
-            own = family.adapted(ordered, machine.target)
-            if family.accepts(own) and (is_swapped == usual or (is_free and family.may_swap(form, is_thin))):
-                for threadblock in _threadblocks(family, own, given, machine):
-                    warp = given.warp or family.warp(own, threadblock, given)
-                    for cluster in _clusters(family, own, given):
-                        yield _Tiling(family, is_swapped, ordered, own, threadblock, warp, cluster)
+        own = family.adapted(ordered, machine.target)
+        if family.accepts(own) and (is_swapped == usual or (is_free and family.may_swap(form, is_thin))):
+            for threadblock in _threadblocks(family, own, given, machine):
+                crews = family.crews(own, threadblock, given, machine)
+                for cluster in _clusters(family, own, threadblock, given, machine):
+                    for crew in crews[:1] if cluster[2] > 1 else crews:  # such a block has only one tile
+                        yield _Tiling(family, is_swapped, ordered, own, threadblock, crew, cluster)
 
 
-def _figures(tiling: _Tiling, is_split: bool, multiprocessors: int) -> Figures:
-    form, (m, n, _), (down, across, deep) = tiling.form, tiling.threadblock, tiling.cluster
-    fixed_cycles = RATES.multicast * (down * across > 1) + RATES.second_launch * is_split
-    if deep > 1:
-        tile_cycles = RATES.cluster_sum + m * n * RATES.cluster_element
-    elif tiling.family.stores_in_bulk and not form.is_column_major and (form.is_output_aligned or is_split):
-        tile_bytes = m * n * (form.partial_bytes if is_split else form.output_bytes)
-        tile_cycles = tile_bytes / RATES.store_bytes
-        fixed_cycles += tile_bytes / RATES.last_store_bytes
-    else:
-        tile_cycles = m * n * RATES.staged_element * (1 if form.is_output_aligned else 2)
-    is_repacked = [before != after for before, after in zip(tiling.ordered.k_major, form.k_major, strict=True)]
-    fixed_cycles += sum(is_repacked) * RATES.second_launch
-    bytes_a, bytes_b = [(form.bits if dtype is None else sizeof_bits(dtype)) / 8 for dtype in form.stored]
-    repacked_a, repacked_b = [tiling.ordered.bits / 8 * repacks for repacks in is_repacked]
-    slots = usable_multiprocessors(multiprocessors, prod(tiling.cluster))
-    pace = tiling.family.pace(form, tiling.threadblock, tiling.warp)
-    costs = bytes_a, bytes_b, repacked_a, repacked_b, tile_cycles, fixed_cycles
-    return Figures(tiling.is_swapped, *tiling.threadblock, *tiling.cluster, slots, *pace, *costs)
+def _may_split(tiling: _Tiling, given: GemmConfig) -> bool:
+    """Slices fill one wave, in which nothing is gained by taking turns, or by dividing K in two ways at once."""
+    m, n, _ = tiling.threadblock
+    is_usual = tiling.cluster[2] == 1 and n % 16 == 0 and not (tiling.crew.takes_turns and m > 64)
+    return is_usual or any((given.threadblock, given.warp, given.cluster, given.instruction))
 
 
-class _Table:
-    """The tilings of one tier, each in a column for every split of K that is tried."""
+def _figures(tiling: _Tiling, is_split: bool) -> Figures:
+    family, form, ordered, crew = tiling.family, tiling.form, tiling.ordered, tiling.crew
+    element_bytes = [(form.bits if dtype is None else sizeof_bits(dtype)) / 8 for dtype in form.stored]
+    majors = zip(ordered.k_major, form.k_major, strict=True)
+    repacked_bytes = [ordered.bits / 8 * (before != after) for before, after in majors]
+    suits_tma = is_split or (form.is_output_aligned and (form.is_light or not form.is_column_major))
+    figures = (
+        tiling.is_swapped,
+        *tiling.threadblock,
+        *tiling.cluster,
+        *family.pace(form, tiling.threadblock, crew.warp),
+        crew.stages,
+        crew.blocks > 1,
+        crew.takes_turns,
+        *element_bytes,
+        *repacked_bytes,
+        is_split,
+        form.partial_bytes if is_split else form.output_bytes,
+        form.is_column_major,
+        family.fills_a_multiprocessor and suits_tma,
+    )
+    return Figures._make(figures)
+
+
+class Table:
+    """The tilings of one tier, each in a column for every split of K that is tried. Those with none come first."""
 
     def __init__(self, tilings: list[_Tiling], given: GemmConfig, machine: Machine) -> None:
         self.given, self.machine = given, machine
-        shares = SPLIT_SHARES if given.split_k is None and given.split_k_mode != "stream_k" else (0,)
-        self.columns = [(tiling, share) for tiling in tilings for share in shares]
-        figures = [
-            _figures(x, share > 0 or (given.split_k or 1) > 1, machine.multiprocessors) for x, share in self.columns
-        ]
-        self.figures = np.array(figures, float).reshape(-1, len(Figures._fields)).T.copy()
-        self.shares = np.array([share for _, share in self.columns], float)
-        x = Figures(*self.figures)
-        self.spans = np.where(x.is_swapped, [x.n * x.across, x.m * x.down], [x.m * x.down, x.n * x.across])
-        self.resident_clusters = x.slots / (x.down * x.across * x.deep) * x.resident
+        self.columns = [(tiling, 0.0) for tiling in tilings]
+        if given.split_k is None and given.split_k_mode != "stream_k":
+            self.columns += [(x, share) for x in tilings if _may_split(x, given) for share in SPLIT_SHARES]
+        rows = [_figures(tiling, share > 0 or (given.split_k or 1) > 1) for tiling, share in self.columns]
+        x = Figures(*np.array(rows, np.float32).T.copy())
+        self.model = Model(x, machine.multiprocessors)
+        self.shares = np.array([share for _, share in self.columns], np.float32)
+        self.resident_clusters = self.model.slots / self.model.cluster_blocks * x.resident
         self.least_slice_k = LEAST_K_TILES * x.k * x.deep
         # A cluster is not set to divide a K that leaves its blocks fewer than two tiles each.
         self.least_k = 2 * x.k * x.deep * ((x.deep > 1) & (given.cluster is None))
-        self.m_step = max(1, gcd(*map(int, self.spans[0])))
-        self.rankings: Memo[Extent, tuple[np.ndarray, np.ndarray]] = Memo(256)
-        self.built: Memo[tuple[_Tiling, int | None], Hierarchy] = Memo(1024)
+        self.m_step = max(LEAST_M_STEP, gcd(*map(int, self.model.a.span)))
+        self.choices: Memo[tuple[Extent, Alignments], tuple[_Tiling, int]] = Memo(4096)
+        self.built: Memo[tuple[_Tiling, int | None], Hierarchy] = Memo(8192)
 
-    def ranked(self, form: Form, extent: Extent) -> Iterator[tuple[_Tiling, int]]:
+    def ranked(self, extent: Extent, alignments: Alignments) -> Iterator[tuple[_Tiling, int]]:
         """Each with its `split_k`. Every M that takes the same numbers of tiles gets the ranking of the largest."""
-        if extent.m > self.m_step:
-            extent = extent._replace(m=round_up(extent.m, self.m_step))
-        columns, splits = self.rankings.get(extent) or self.rankings.keep(extent, self._ranking(form, extent))
-        return ((self.columns[column][0], int(splits[column])) for column in columns)
+        extent = extent._replace(m=round_up(extent.m, self.m_step))
+        if best := self.choices.get((extent, alignments)):
+            yield best
+        cycles, splits = self._estimates(extent, alignments)
+        if not best:
+            column = cycles.argmin()
+            yield self.choices.keep((extent, alignments), (self.columns[column][0], int(splits[column])))
+        for column in cycles.argsort(kind="stable")[1 : np.isfinite(cycles).sum()]:
+            yield self.columns[column][0], int(splits[column])
 
-    def _ranking(self, form: Form, extent: Extent) -> tuple[np.ndarray, np.ndarray]:
-        tiles = np.ceil(extent.m / self.spans[0]) * np.ceil(extent.n / self.spans[1]) * extent.batch
+    def _estimates(self, extent: Extent, alignments: Alignments) -> tuple[np.ndarray, np.ndarray]:
+        """For each column: its cycles, which are infinite if it is not tried, and its `split_k`."""
+        tiles = np.ceil(extent.m / self.model.a.span) * np.ceil(extent.n / self.model.b.span) * extent.batch
         most = np.minimum(self.resident_clusters / tiles, extent.k / self.least_slice_k)
         splits = np.maximum(np.floor(most * self.shares), self.given.split_k or 1)
-        (tried,) = np.nonzero(((splits > 1) | (self.shares == 0)) & (self.least_k <= extent.k))
-        cycles = estimate(
-            Figures(*self.figures.take(tried, 1)), form, extent, splits[tried], self.machine.multiprocessors
-        )
-        return tried[np.maximum(cycles, cycles.min(initial=np.inf) + SAME_COST_CYCLES).argsort(kind="stable")], splits
+        is_tried = ((splits > 1) | (self.shares == 0)) & (self.least_k <= extent.k)
+        cycles = np.where(is_tried, self.model.cycles(extent, alignments, splits), np.inf)
+        return np.maximum(cycles, cycles.min() * SAME_COST), splits
 
     def hierarchy(self, tiling: _Tiling, split_k: int) -> Hierarchy:
         """Raises `ConfigError` if it cannot run."""
@@ -156,8 +172,9 @@ class _Table:
         config = GemmConfig(
             op_class=family.op_class,
             threadblock=tiling.threadblock,
-            warp=tiling.warp,
-            instruction=given.instruction or family.instruction(_instructions(family, form, self.machine), tiling.warp),
+            warp=tiling.crew.warp,
+            instruction=given.instruction
+            or family.instruction(_instructions(family, form, self.machine), tiling.crew.warp),
             stages=given.stages or 2,
             cluster=tiling.cluster,
             swizzle=given.swizzle or max(1, SWIZZLE_ROWS // (tiling.threadblock[0] * tiling.cluster[0])),
@@ -166,7 +183,8 @@ class _Table:
         )
         hierarchy = Hierarchy(config, family, form, self.machine, family.mainloop(config, form, target))
         if given.stages is None:
-            config = replace(config, stages=family.stages(hierarchy))
+            share = self.machine._replace(shared_bytes=self.machine.shared_bytes_each(tiling.crew.blocks))
+            config = replace(config, stages=family.stages(replace(hierarchy, machine=share)))
             hierarchy = Hierarchy(config, family, form, self.machine, family.mainloop(config, form, target))
         hierarchy.check()
         return hierarchy
@@ -183,19 +201,27 @@ def _instructions(family: Family, form: Form, machine: Machine) -> list[Shape]:
     )
 
 
-_tables: Memo[tuple, list[_Table]] = Memo(256)
+_ALIGNED = Alignments()
+_tables: Memo[tuple, list[Table]] = Memo(256)
 
 
-def hierarchies(form: Form, extent: Extent, given: GemmConfig, machine: Machine) -> Iterator[Hierarchy]:
-    """Every way to run a problem that is tried and agrees with `given`, best first. Raises if there is none."""
+def tables_for(form: Form, extent: Extent, given: GemmConfig, machine: Machine) -> list[Table]:
+    """One for each tier of families."""
     is_thin = (extent.n if form.is_column_major else extent.m) < THIN_ROWS
     key = form, is_thin, given, machine
     if (tables := _tables.get(key)) is None:
         tiers = [list(_tilings(tier, form, is_thin, given, machine)) for tier in _tiers(form, given, machine)]
-        tables = _tables.keep(key, [_Table(tilings, given, machine) for tilings in tiers])
+        tables = _tables.keep(key, [Table(tilings, given, machine) for tilings in tiers if tilings])
+    return tables
+
+
+def hierarchies(
+    form: Form, extent: Extent, given: GemmConfig, machine: Machine, alignments: Alignments = _ALIGNED
+) -> Iterator[Hierarchy]:
+    """Every way to run a problem that is tried and agrees with `given`, best first. Raises if there is none."""
     errors, found = [], False
-    for table in tables:
-        for tiling, split_k in table.ranked(form, extent):
+    for table in tables_for(form, extent, given, machine):
+        for tiling, split_k in table.ranked(extent, alignments):
             try:
                 yield table.hierarchy(tiling, split_k)
                 found = True

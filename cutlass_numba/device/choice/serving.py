@@ -41,7 +41,7 @@ def _with_wide_warps(best: Hierarchy, block: int, given: GemmConfig) -> Iterator
 
 def choose_for(problem: Problem, form: Form, extent: Extent, given: GemmConfig, machine: Machine) -> Hierarchy:
     """Within the best class of instructions, the cheapest hierarchy of those that take the fewest launches."""
-    ranked = hierarchies(form, extent, given, machine)
+    ranked = hierarchies(form, extent, given, machine, problem.alignments)
     best = next(ranked)
     if not (problem.block or problem.b_halves) or not (least := _shortcomings(problem, best)):
         return best

@@ -1,7 +1,7 @@
 """A GEMM as the kernels see it, with no addresses."""
 
 from collections.abc import Callable
-from math import prod
+from math import gcd, prod
 from typing import Any, NamedTuple
 
 from cutlass_numba.device.problem.arithmetic import Arithmetic
@@ -12,6 +12,7 @@ from cutlass_numba.epilogue.visitor import Product
 from cutlass_numba.runtime import ACCESS_ALIGNMENT
 
 SCALED_SQUARE = 128  # the usual side of a block of weights that share a scale
+LINE_BYTES = 128  # of the L2 cache
 
 
 class Reduction(NamedTuple):
@@ -40,6 +41,14 @@ class Extent(NamedTuple):
     m: int
     n: int
     k: int
+
+
+class Alignments(NamedTuple):
+    """What the pitch of each array's lines is a multiple of, in bytes, as the multiply will find them."""
+
+    a: int = LINE_BYTES
+    b: int = LINE_BYTES
+    output: int = LINE_BYTES
 
 
 class Form(NamedTuple):
@@ -89,6 +98,12 @@ def _is_k_major(view: View, mn: int, k: int) -> bool:
     if mn <= 1 or k <= 1:
         return k > 1 or mn <= 1 or across != 1
     return along == 1 or across != 1
+
+
+def _alignment(view: View) -> int:
+    """An operand that a kernel cannot read where it lies is repacked to whole lines."""
+    own = gcd(max(view.strides[-2:]) * view.bits // 8, LINE_BYTES)
+    return LINE_BYTES if own < ACCESS_ALIGNMENT else own
 
 
 def _is_gathered(view: View, k: int) -> bool:
@@ -175,6 +190,10 @@ class Problem(NamedTuple):
     @property
     def extent(self) -> Extent:
         return Extent(max(1, prod(self.batch)), max(1, self.m), max(1, self.n), max(1, self.k))
+
+    @property
+    def alignments(self) -> Alignments:
+        return Alignments(*map(_alignment, (self.a, self.b, *self.outputs[:1])))
 
     @property
     def form(self) -> Form:

@@ -8,7 +8,7 @@ from typing import Any
 from cutlass_numba import dtypes
 from cutlass_numba.device.choice import Hierarchy, Store
 from cutlass_numba.device.choice.serving import serving
-from cutlass_numba.device.problem import WORKSPACE_SLOT, Group, Problem, Scalar, Shape, View
+from cutlass_numba.device.problem import LINE_BYTES, WORKSPACE_SLOT, Group, Problem, Scalar, Shape, View
 from cutlass_numba.device.problem.view import Halves
 from cutlass_numba.device.schedule import operands, passes
 from cutlass_numba.device.schedule.operands import int32
@@ -29,7 +29,7 @@ from cutlass_numba.runtime import ACCESS_ALIGNMENT, Backend
 from cutlass_numba.threadblock.paired import PairedTmaTensor
 from cutlass_numba.threadblock.storage import round_up
 
-LINE_BYTES = 128  # long repacked lines start on cache lines
+STREAMED_BYTES = 24 << 20  # each half of a Hopper's L2 cache keeps a copy of what it reads, so more cannot stay
 LARGE_OUTPUT = 2**20  # elements: from here on, a kernel of its own for runs of 2 is worth its compile
 
 
@@ -93,6 +93,18 @@ class Builder:
             )
         self.swaps = self.hierarchy.config.swap_operands != problem.is_column_major
         self.problem = problem.transposed if problem.is_column_major and problem.k else problem
+        self.is_streamed = not problem.is_grouped and self._reads_once()
+
+    def _reads_once(self) -> bool:
+        """Whether one wave of blocks reads operands that are too large to stay in the L2 cache for a later call."""
+        problem, (m, n, _) = self.problem, self.hierarchy.config.threadblock
+        rows, columns = (problem.n, problem.m) if self.swaps else (problem.m, problem.n)
+        is_one_wave = (
+            prod(problem.batch) * ceil_div(rows, m) * ceil_div(columns, n) <= self.draft.backend.multiprocessors
+        )
+        return (
+            is_one_wave and (problem.m * problem.a.bits + problem.n * problem.b.bits) * problem.k > 8 * STREAMED_BYTES
+        )
 
     def _writable(self, problem: Problem, output: View) -> View:
         """The output, unless it is packed or would overwrite an input. Then a stand-in, which is copied to it."""
@@ -152,7 +164,7 @@ class Builder:
         if not self.hierarchy.is_paired:
             return self._operand(1, dtype, loader)
         first, second = [self._operand(1, dtype, loader.half, half) for half in self.problem.b_halves or ()]
-        return PairedTmaTensor(first.tensor_map, first.batch_steps, second)
+        return PairedTmaTensor(first.tensor_map, first.batch_steps, second, evicts_first=first.evicts_first)
 
     def _operand(self, position: int, dtype: DType, loader: Any, half: View | None = None) -> Any:
         """The argument for the kernel's A (`position` 0) or B, after a repacking launch if it needs one."""
@@ -177,7 +189,7 @@ class Builder:
             or operands.obstacle(view, shape, loader)
         )
         if reason:
-            is_long = extent[-1] * dtype.itemsize >= 4 * LINE_BYTES
+            is_long = extent[-1] * dtype.itemsize >= 4 * LINE_BYTES  # then each starts on a line of the cache
             packed = self.draft.dense(dtype, shape, LINE_BYTES if is_long else SECTOR_BYTES)
             passes.repack(
                 self.draft, f"repack {view.name}: {reason}", view, packed, shape, conjugates and not view.fused
@@ -186,7 +198,9 @@ class Builder:
             view = packed._replace(strides=(*batch_strides, *packed.strides[-2:]), fused=view.fused)
         if problem.k_ends:
             view, shape = operands.with_moving_start(view, shape, loader)
-        argument = operands.loaded_argument(loader, view, shape, (*problem.batch, *extent), conjugates)
+        argument = operands.loaded_argument(
+            loader, view, shape, (*problem.batch, *extent), conjugates, self.is_streamed
+        )
         if problem.scale_k is None:
             return argument
         lines = 1 if problem.ends and which == 0 else loader.shape[0]  # a group may start at any row

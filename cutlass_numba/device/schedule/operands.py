@@ -93,11 +93,13 @@ def scalar_argument(scalar: Scalar) -> Any:
     return pointer(scalar) if scalar.on_device else Parameter(scalar.dtype, Slot(scalar.slot))
 
 
-def loaded_argument(loader: Any, view: View, own_shape: Shape, shape: Shape, conjugates: bool) -> Any:
+def loaded_argument(
+    loader: Any, view: View, own_shape: Shape, shape: Shape, conjugates: bool, is_streamed: bool
+) -> Any:
     """For a main loop's `loader`. The last axis is the contiguous one; `own_shape` has 1 where the batch broadcasts."""
     if isinstance(loader, TmaLoader):
         is_tf32 = loader.dtype == dtypes.float32  # wgmma reads float32 in no other way, and would truncate it
-        stored = tma_argument(view, own_shape, loader.box, loader.tile, is_tf32)
+        stored = tma_argument(view, own_shape, loader.box, loader.tile, is_tf32, is_streamed)
         if not view.fused:
             return stored
         if not loader.k_major:  # a prologue on wgmma's registers sees (*batch, M or N, K), however that is stored
@@ -107,7 +109,12 @@ def loaded_argument(loader: Any, view: View, own_shape: Shape, shape: Shape, con
         inputs = [_in_spans(x, shape, span, loader.shape[1]) for x, span in zip(fused.inputs, spans, strict=True)]
         prologue: Prologue | None = prologue_of(fused.program, tuple(inputs), fused.rounded, False)
         return TransformedTmaTensor(
-            stored.tensor_map, stored.batch_steps, tuple(map(int32, shape[-2:])), prologue, spans
+            stored.tensor_map,
+            stored.batch_steps,
+            tuple(map(int32, shape[-2:])),
+            prologue,
+            spans,
+            evicts_first=stored.evicts_first,
         )
     strides_bytes = [int64(stride * view.bits // 8) for stride in view.strides]
     group = view.last_group and (view.last_group.size, strides_bytes[-1])
@@ -165,7 +172,12 @@ def scales_argument(view: View | None, shape: Shape, tile: tuple[int, int], vari
 
 @_for_weights
 def tma_argument(
-    view: View, shape: Shape, box: tuple[int, int], tile: SwizzledTile, is_tf32: bool = False
+    view: View,
+    shape: Shape,
+    box: tuple[int, int],
+    tile: SwizzledTile,
+    is_tf32: bool = False,
+    is_streamed: bool | None = None,
 ) -> TmaTensor:
     """For TMA, which moves a `box` at a time to or from `tile`. The last axis is the contiguous one."""
     each = spacing(view.dtype)  # TMA moves narrower elements as bytes
@@ -176,7 +188,8 @@ def tma_argument(
     address, dtype = Slot(view.slot, view.offset_bytes), view.dtype if is_tf32 else _BY_SIZE[view.dtype.itemsize]
     sides = (box[0] // each, box[1], 1)[: len(extents)]
     tensor_map = TensorMap(dtype, address, tuple(extents), tuple(strides), sides, tile.swizzle_bytes, is_tf32)
-    return TmaTensor(TensorMapParameter(tensor_map), tuple(map(int32, steps)))
+    evicts_first = None if is_streamed is None else Parameter(dtypes.boolean, is_streamed)
+    return TmaTensor(TensorMapParameter(tensor_map), tuple(map(int32, steps)), evicts_first=evicts_first)
 
 
 def leaves_in_slabs(view: View, shape: Shape) -> bool:

@@ -37,7 +37,7 @@ class Multiply(NamedTuple):
 
 def _serial_split(draft: Draft, blocks: int, tiles: int, slots: int) -> SerialSplit:
     """With a counter for each warp of the `tiles` that are cut, and room for `slots` clusters' partial sums."""
-    layout, warps = draft.hierarchy.layout, draft.hierarchy.warps
+    layout, warps = draft.hierarchy.layout, draft.hierarchy.warps // draft.hierarchy.teams
     shape = 1, tiles * blocks * warps
     counters = draft.dense(dtypes.uint32, shape)
     if tiles:

@@ -24,7 +24,7 @@ _OPCODES = {MmaDp4a: "dp4a", MmaHalf2: "fma.rn.f16x2"}
 @register
 class Simt(Family):
     op_class = core = "simt"
-    tiles = ((64, 64), (32, 32), (64, 128), (128, 128))
+    tiles = ((64, 64), (32, 32), (64, 128), (128, 128), (32, 64), (32, 128))
 
     def priority(self, form: Form) -> int:
         return 0

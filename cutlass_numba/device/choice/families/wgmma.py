@@ -5,7 +5,6 @@ from typing import ClassVar
 from cutlass_numba import dtypes
 from cutlass_numba.arch.warp import WARPGROUP_WARPS
 from cutlass_numba.arch.wgmma import WGMMA_M, WGMMA_MAX_N, WGMMA_TYPES, wgmma_k
-from cutlass_numba.device.choice.cost import RATES
 from cutlass_numba.device.choice.family import (
     Family,
     Tile,
@@ -41,8 +40,6 @@ class Wgmma(Family):
         (192, 192),
         (256, 128),
     )
-    clusters: ClassVar[tuple[Shape, ...]] = ((1, 1, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8))
-    stores_in_bulk = True
 
     def priority(self, form: Form) -> int:
         return 2
@@ -73,7 +70,7 @@ class Wgmma(Family):
         if given.instruction is not None:
             tiles = [(WGMMA_M, given.instruction[1]), (2 * WGMMA_M, given.instruction[1])]
         elif form.bits == 16 and not form.k_major[1]:  # lines narrower than 128 bytes slow the loads down
-            tiles = [(m, n) for m, n in self.tiles if n % 64 == 0 or n < 64]
+            tiles = [(m, n) for m, n in self.tiles if n % 64 == 0 or 64 % n == 0]
         else:
             tiles = list(self.tiles)
         return [tile for tile in tiles if self.can_load(form, tile)]
@@ -98,8 +95,7 @@ class Wgmma(Family):
 
     def multiply_cycles(self, form: Form, threadblock: Shape, warp: Shape) -> float:
         m, n, k = threadblock
-        instructions = m // WGMMA_M * (k * form.bits // 256) * ceil_div(n, warp[1])
-        return instructions * (warp[1] / 2 + RATES.instruction * (1 - warp[1] / WGMMA_MAX_N))
+        return m // WGMMA_M * (k * form.bits // 256) * n / 2  # an instruction takes a cycle for two columns
 
     def accumulator_registers(self, hierarchy: Hierarchy) -> int:
         """fp8 sums a stretch of K in a second set."""

@@ -24,6 +24,7 @@ class WgmmaScaled(WgmmaTma):
     # Widths divide 128, so that a tile lies within one square of B's scales.
     tiles = (*product((64, 128), (64, 16, 32, 128)), (192, 128), (256, 128))
     clusters = ((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8))
+    max_stages = 8
 
     def accepts(self, form: Form) -> bool:
         return suits_tma(form) and bool(form.scale_k)

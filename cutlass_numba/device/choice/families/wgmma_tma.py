@@ -3,24 +3,48 @@
 from dataclasses import replace
 from typing import Any
 
+from cutlass_numba.device.choice.cost import Pace
 from cutlass_numba.device.choice.families.wgmma import Wgmma, suits_tma
-from cutlass_numba.device.choice.family import WORKING_REGISTERS, Tile, register, registers_per_thread
-from cutlass_numba.device.choice.hierarchy import Hierarchy, Store
+from cutlass_numba.device.choice.family import WORKING_REGISTERS, Crew, Tile, register, registers_per_thread
+from cutlass_numba.device.choice.hierarchy import Hierarchy, Machine, Store
+from cutlass_numba.device.config import GemmConfig, Shape
 from cutlass_numba.device.problem import Form
+from cutlass_numba.dtypes import FLOAT8, sizeof_bits
 from cutlass_numba.epilogue.base import EpilogueBase
+from cutlass_numba.epilogue.staged import SLAB_COLUMNS
 from cutlass_numba.epilogue.tma import TmaEpilogue
+from cutlass_numba.kernel import ping_pong
 from cutlass_numba.kernel.gemm_warp_specialized import GemmWarpSpecialized, roles_for
+from cutlass_numba.kernel.warp_specialized import WarpSpecialized
 from cutlass_numba.runtime import ACCESS_ALIGNMENT
 
 _BARRIER_BYTES = 256
 _MOST_PREFETCH_REGISTERS = 72  # in which an epilogue holds its inputs while the last products finish
 _DESCRIPTOR_REGISTERS = 16
+_BY_16 = [(m, n) for m, most in ((64, 256), (128, 256), (192, 192), (256, 192)) for n in range(16, most + 1, 16)]
+_BY_8 = [(m, n) for m in (128, 192, 256) for n in range(72, 176, 16)]  # where 8 columns are a good part of a tile
+_SHARING_CLUSTERS = (1, 1, 1), (2, 1, 1), (1, 2, 1), (2, 2, 1), (4, 1, 1), (1, 4, 1)
+_SWIZZLE_LINES = 8  # the least that one block can load for the others
+_LEAST_SHARED_STAGES = 5  # with which a block may share a multiprocessor
+_TURNS_BYTES = 16384  # in which two warpgroups that take turns stage their results
+
+
+def _suits_turns(form: Form, threadblock: Shape) -> bool:
+    """Whether one warpgroup can hold the tile in one set of registers, and keep the tensor cores busy with it."""
+    m, n, _ = threadblock
+    has_second_set = form.scale_k or (form.arithmetic.a in FLOAT8 and form.arithmetic.math != "fast_accum")
+    return not (form.has_prologue or has_second_set) and m <= 128 and 64 * 128 <= m * n <= 128 * 192
+
+
+def _roles(hierarchy: Hierarchy, trades_registers: bool) -> WarpSpecialized:
+    return roles_for(hierarchy.mainloop, trades_registers, hierarchy.teams > 1)
 
 
 @register
 class WgmmaTma(Wgmma):
-    clusters = ((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8))
-    max_stages = 8
+    tiles = tuple(dict.fromkeys([*Wgmma.tiles, *_BY_16, *_BY_8]))
+    clusters = (*_SHARING_CLUSTERS, *[(1, 1, deep) for deep in (2, 4, 8)])
+    max_stages = 16
     multicasts = True
     fills_a_multiprocessor = True
 
@@ -29,6 +53,45 @@ class WgmmaTma(Wgmma):
 
     def can_load(self, form: Form, tile: Tile) -> bool:
         return True
+
+    def may_swap(self, form: Form, is_thin: bool) -> bool:
+        """M comes in steps of 64 and N in steps of 16, so the other order may fit the sizes better."""
+        return is_thin or not form.scale_k
+
+    def clusters_for(self, form: Form, threadblock: Shape) -> list[Shape]:
+        n = threadblock[1]
+        return [x for x in self.clusters if not form.k_major[1] or n % (_SWIZZLE_LINES * x[0]) == 0]
+
+    def crews(self, form: Form, threadblock: Shape, given: GemmConfig, machine: Machine) -> list[Crew]:
+        """Room for a second block lets the next kernel start early, but halves the stages."""
+        m, n, k = threadblock
+        bits_a, bits_b = [form.bits if dtype is None else sizeof_bits(dtype) for dtype in form.stored]
+        stage_bytes = (m * bits_a + n * bits_b) * k // 8
+        slab_bytes = min(n & -n, SLAB_COLUMNS) * form.partial_bytes  # for each row
+
+        def crew(warp: Shape, blocks: int) -> Crew:
+            takes_turns = warp == threadblock and _suits_turns(form, threadblock)
+            staging_bytes = _TURNS_BYTES if takes_turns else min(m, 128) * slab_bytes
+            stages = min(self.max_stages, (machine.shared_bytes_each(blocks) - staging_bytes) // stage_bytes)
+            return Crew(warp, given.stages or stages, blocks, takes_turns)
+
+        usual = given.warp or self.warp(form, threadblock, given)
+        crews = [crew(usual, 1)]
+        if given.warp is None and usual != threadblock and _suits_turns(form, threadblock):
+            crews.append(crew(threadblock, 1))
+        if given.stages is None and not form.has_prologue and crew(usual, 2).stages >= _LEAST_SHARED_STAGES:
+            crews.append(crew(usual, 2))
+        return crews
+
+    def pace(self, form: Form, threadblock: Shape, warp: Shape) -> Pace:
+        busy = self.multiply_cycles(form, threadblock, warp)
+        return Pace(busy, busy, 0, is_wgmma=True)
+
+    def teams(self, hierarchy: Hierarchy) -> int:
+        config, loop = hierarchy.config, hierarchy.mainloop
+        is_alone = config.warp == config.threadblock and config.cluster[2] == 1  # and has more than one tile
+        has_room = loop.shared_bytes + _TURNS_BYTES + _BARRIER_BYTES <= hierarchy.machine.shared_bytes
+        return ping_pong.WARPGROUPS if is_alone and has_room and _suits_turns(hierarchy.form, config.threadblock) else 1
 
     def stages(self, hierarchy: Hierarchy) -> int:
         room = hierarchy.machine.shared_bytes - _BARRIER_BYTES
@@ -43,11 +106,11 @@ class WgmmaTma(Wgmma):
     def trades_registers(self, hierarchy: Hierarchy) -> bool:
         """Whether the producer must be a whole warpgroup, which gives its registers to the others."""
         needed = self.accumulator_registers(hierarchy) + self.transformed_registers(hierarchy) + 1.5 * WORKING_REGISTERS
-        is_tight = needed > registers_per_thread(roles_for(hierarchy.mainloop, False).threads)
-        return is_tight and roles_for(hierarchy.mainloop, True).registers is not None
+        is_tight = needed > registers_per_thread(_roles(hierarchy, False).threads)
+        return is_tight and _roles(hierarchy, True).registers is not None
 
     def registers(self, hierarchy: Hierarchy) -> int:
-        roles = roles_for(hierarchy.mainloop, self.trades_registers(hierarchy))
+        roles = _roles(hierarchy, self.trades_registers(hierarchy))
         own = roles.registers[1] if roles.registers else registers_per_thread(roles.threads)
         return own - self.transformed_registers(hierarchy)
 
@@ -78,13 +141,15 @@ class WgmmaTma(Wgmma):
         return replace(bulk, buffers=buffers) if buffers else staged
 
     def kernel(self, hierarchy: Hierarchy, epilogue: EpilogueBase) -> Any:
-        return GemmWarpSpecialized(hierarchy.mainloop, epilogue, self.trades_registers(hierarchy))
+        trades_registers = self.trades_registers(hierarchy)
+        return GemmWarpSpecialized(hierarchy.mainloop, epilogue, trades_registers, hierarchy.teams > 1)
 
     def operands(self, extent: tuple, a: Any, b: Any) -> tuple:
         return a, b  # their tensor maps know the extent
 
     def describe_warps(self, hierarchy: Hierarchy) -> tuple[str, str]:
         level, count = super().describe_warps(hierarchy)
+        count += " that take tiles in turn" * (hierarchy.teams > 1)
         return level, f"{count}, fed by a producer warp"
 
     def describe_instruction(self, hierarchy: Hierarchy) -> str:
