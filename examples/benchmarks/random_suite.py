@@ -20,6 +20,17 @@ MODELS = (
     (3584, 14336, 8192),
     (3072, 8192, 9216),
 )
+# Baidu's DeepBench, in families: the numbers of rows that it tries, and the (N, K) of the weights for them.
+DEEPBENCH = (
+    ((16, 32, 64, 128, 7000), ((1760, 1760), (2048, 2048), (2560, 2560), (4096, 4096))),
+    (
+        (1, 2, 4, 16, 32, 1500, 3000, 6000, 24000),
+        ((7680, 2560), (3072, 1024), (6144, 2048), (4608, 1536), (8448, 2816)),
+    ),
+    ((1500, 3000, 6000, 24000, 48000), [(n, k) for n in (512, 1024) for k in (1536, 2048, 2560, 2816)]),
+    ((700, 1500, 8457), [(n, k) for n in (35, 5124) for k in (2048, 2560)]),
+    ((1, 2, 4, 8, 16), ((512, 512), (1024, 512), (512, 500000), (1024, 500000))),
+)
 OTHER_TYPES = ("float32", None), ("float32", "tf32"), ("float64", None), ("float8_e4m3fn", None), ("int8", None)
 LAYOUTS = "row", "column"
 
@@ -41,6 +52,12 @@ def cube(least, most, step):
     return sizes | {"a": rng.choice(LAYOUTS), "b": rng.choice(LAYOUTS)}
 
 
+def deepbench():
+    rows, weights = rng.choices(DEEPBENCH, [len(rows) * len(weights) for rows, weights in DEEPBENCH])[0]
+    n, k = rng.choice(weights)
+    return {"m": rng.choice(rows), "n": n, "k": k, "dtype": "float16", "b": rng.choice(LAYOUTS)}
+
+
 def other_type():
     dtype, kind_of_math = rng.choice(OTHER_TYPES)
     sizes = {"m": rng.choice([32, 512, 1536]), "n": size(1024, 4096, 256), "k": size(1024, 4096, 256)}
@@ -56,6 +73,7 @@ GROUPS = {
     "medium": lambda: cube(256, 2048, 128),
     "skinny": lambda: {"m": size(4096, 16384, 128), "n": size(8, 128), "k": size(2048, 8192, 128), "b": "column"},
     "deep_k": lambda: {"m": size(64, 1024, 64), "n": size(64, 1024, 64), "k": size(16384, 131072, 1024)},
+    "deepbench": deepbench,
     "unaligned": lambda: {side: size(1500, 5000, 2) + 1 for side in "mnk"},
     "other_types": other_type,
     "float64": lambda: cube(1500, 4000, 8) | {"dtype": "float64"},
