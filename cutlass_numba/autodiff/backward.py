@@ -7,7 +7,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from cutlass_numba import dtypes
-from cutlass_numba.autodiff.elementwise import SUMMED, Stage, broadcast_axes, summed, summed_like
+from cutlass_numba.autodiff.elementwise import JOINED, SUMMED, Stage, broadcast_axes, halves, summed, summed_like
 from cutlass_numba.autodiff.recipe import ALPHA, BETA, FIRST_ARGUMENT, A, B, C, Library, Recipe, Tensor, Values
 from cutlass_numba.autodiff.rows import through_rows, through_stack
 from cutlass_numba.autodiff.wrappers import as_matrix, is_wrapper, transposed
@@ -136,12 +136,16 @@ class _Backward:
         stage = Stage(self.library, self.recipe.settings, formula, shape, value, saved)
         reaches_product = any(self.needs[:FIRST_ARGUMENT]) or any(self.needs[own.stop :])
         needed = [i for i, position in positions.items() if self.needs[position]]
-        is_summed = self.is_c_added and list(formula.elements.values()) == ["all"] and not formula.block
+        names = set() if formula.block else set(formula.elements.values())
+        is_summed = self.is_c_added and names == {"all"}
         sum_axes = broadcast_axes(tuple(self.values[C].shape), self.shape) if is_summed else ()
-        found = stage.gradients(seeds, needed, _stored_type(self.recipe) if reaches_product else None, sum_axes)
+        joins = names == {"first", "second"} and type(self.values[B]) is not Paired
+        found = stage.gradients(seeds, needed, _stored_type(self.recipe) if reaches_product else None, sum_axes, joins)
         self.of_c = found.get(SUMMED)
         for i in needed:
             self.found[positions[i]] = found.get(i)
+        if JOINED in found:
+            return {"all": found[JOINED]}
         parts = {part: found[i] for i, part in formula.elements.items() if i in found}
         return {
             part: x.reshape((*shape[:-2], shape[-2] * shape[-1])) if formula.block else x for part, x in parts.items()
@@ -269,6 +273,7 @@ def _plain_backward(
     gradient = seeds[0]
     if recipe.epilogue is not None and any(seed is not None for seed in seeds):
         results = recipe.epilogue.program.results
+        seeds = [*halves(seeds[0]), *seeds[1:]] if recipe.epilogue.joins else seeds
         parts = work.through_epilogue(recipe.epilogue, {results[i]: x for i, x in saved.items()}, seeds)
         if type(values[B]) is Paired:
             work.through_pair([parts.get("first"), parts.get("second")])

@@ -1,6 +1,7 @@
 """The gradients of a formula's sources, as launches of other formulas."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -21,7 +22,7 @@ from cutlass_numba.numeric import widened
 Axes = tuple[int, ...]
 
 LARGE_SUM = 2**20  # elements: a smaller sum is not worth a compile and a second launch
-SUMMED = -1  #: stands among the sources' numbers for the traced array's gradient, summed
+SUMMED, JOINED = -1, -2  #: stand among the sources' numbers for two forms of the traced array's gradient
 
 
 def broadcast_axes(own: Shape, whole: Shape) -> Axes:
@@ -50,6 +51,10 @@ def summed(library: Library, settings: Settings, gradient: Tensor, like: Tensor,
         formula, _ = formula_for(_wide_sum, (library.dtype(gradient),), axes)
         (gradient,) = mapped(library, settings, formula, gradient, [gradient])
     return summed_like(library, gradient, like, repeats)
+
+
+def halves(x: Tensor | None) -> list[Tensor | None]:
+    return [None, None] if x is None else [x[..., : x.shape[-1] // 2], x[..., x.shape[-1] // 2 :]]
 
 
 def _wide_sum(axes: Axes, x: Node) -> tuple:
@@ -178,13 +183,16 @@ class Stage:
         arguments: Sequence[int],
         element_type: DType | None = None,
         sum_axes: Axes = (),
+        joins: bool = False,
     ) -> dict[int, Tensor]:
         """Those of these arguments, and of the parts of the traced array if a type is given. Some may have none.
 
         With `sum_axes`, the array has one part, and `SUMMED` has its gradient for `summed` to finish over those.
+        If it `joins`, the array has two halves, and `JOINED` has the whole gradient where one launch makes both.
         """
         library, formula, seeds = self.library, self.formula, self._seeds(of_results)
-        wanted = [] if element_type is None else [Wanted(i, element_type) for i in formula.elements]
+        parts = sorted(formula.elements, key=formula.elements.__getitem__)  # "first" before "second"
+        wanted = [] if element_type is None else [Wanted(i, element_type) for i in parts]
         wanted += [Wanted(x.source, widened(x.dtype), sum_axes) for x in wanted if sum_axes]
         repeats = {i: x.repeats for i, x in enumerate(formula.sources) if isinstance(x, Argument)}
         for i in arguments:
@@ -195,10 +203,14 @@ class Stage:
         types = tuple([None if seed is None else library.dtype(seed) for seed in seeds])
         derived = pullback(formula, types, tuple(wanted), self.known)
         made: Sequence[Tensor] = ()
+        found = {}
         if derived.formula is not None:
             args = [seeds[tag.result] if type(tag) is Seed else self.value(tag) for tag in derived.tags]
-            made = mapped(library, self.settings, derived.formula, next(x for x in seeds if x is not None), args)
-        found = {}
+            joins = joins and element_type is not None and derived.starts_with_two_outputs
+            run = replace(derived.formula, joins=True) if joins else derived.formula
+            made = mapped(library, self.settings, run, next(x for x in seeds if x is not None), args)
+            if joins:
+                found[JOINED], made = made[0], [*halves(made[0]), *made[1:]]
         for (source, _, axes), tag in zip(wanted, derived.found, strict=True):
             if tag is not None:
                 i = SUMMED if axes and source in formula.elements else source

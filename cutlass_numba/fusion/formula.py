@@ -65,6 +65,7 @@ class Formula:
     reductions: tuple[Reducing, ...] = ()
     element_type: DType = dtypes.float32
     block: int = 0  # as a `Trace`'s. Its results and its arguments then have that axis more
+    joins: bool = False  # as a `Trace`'s. It is for formulas that have only arguments
 
     @staticmethod
     def of(
@@ -116,7 +117,10 @@ class Formula:
     def results_for(self, whole: Shape) -> list[tuple[Shape, DType]]:
         shape = self.shape_for(whole)
         reduced = [(reduced_shape(shape, x.axes), reduced_type(x)) for x in self.reductions]
-        return [((*shape[:-1], x.width) if x.width else shape, x.dtype) for x in self.outputs] + reduced
+        outputs = [((*shape[:-1], x.width) if x.width else shape, x.dtype) for x in self.outputs]
+        if self.joins:
+            outputs[:2] = [((*shape[:-1], 2 * shape[-1]), self.outputs[0].dtype)]
+        return outputs + reduced
 
     def nodes(self, known: Mapping[int, Node] | None = None) -> list[Node]:
         """One for each value. A source that is not `known` is a parameter, tagged with its number."""
@@ -162,15 +166,14 @@ class Formula:
         """What tracing the original function would give, for a traced array of the shape `whole`."""
         shape, given = self.shape_for(whole), iter(args)
         sources = tuple([_bound(x, next(given), shape) if isinstance(x, Argument) else x for x in self.sources])
-        results = self.results_for(whole)
-        outputs = [output._replace(shape=own) for output, (own, _) in zip(self.outputs, results, strict=False)]
+        results, arrays = self.results_for(whole), self.outputs[self.joins :]
+        outputs = [output._replace(shape=own) for output, (own, _) in zip(arrays, results, strict=False)]
         for i, (own, dtype) in enumerate(results[len(outputs) :]):
             outputs.append(Output(own, dtype, Finish(_IDENTITY, (Reduced(i),)), dtype, None))
         reductions = tuple([x._replace(axes=tuple([axis + len(shape) for axis in x.axes])) for x in self.reductions])
         is_lasting = not any(type(x) is Captured and x.array.is_copy for x in sources)
-        return Trace(
-            self.program, sources, shape, tuple(outputs), reductions, len(outputs) > 1, is_lasting, (), self.block
-        )
+        trace = Trace(self.program, sources, shape, tuple(outputs), reductions, len(outputs) > 1, is_lasting)
+        return trace._replace(block=self.block, joins=self.joins)
 
 
 def _bound(argument: Argument, value: Any, shape: Shape) -> Captured | Number:

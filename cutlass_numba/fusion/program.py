@@ -124,6 +124,7 @@ class Trace(NamedTuple):
     is_lasting: bool
     outside: tuple[str, ...] = ()  # in words, what the function did to real arrays, as no kernel could
     block: int = 0  # unless this is 0, `shape` has the product's last axis in blocks of this size
+    joins: bool = False  # the program's first two results are the halves of the first output's last axis
 
     @property
     def all_sources(self) -> tuple[Any, ...]:

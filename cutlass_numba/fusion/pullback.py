@@ -46,6 +46,11 @@ class Pullback(NamedTuple):
     tags: tuple[Any, ...]
     found: tuple[Seed | Made | None, ...]
 
+    @property
+    def starts_with_two_outputs(self) -> bool:
+        """Whether the first two gradients are the formula's first two results."""
+        return [type(x) is Made and x.result == i for i, x in enumerate(self.found[:2])] == [True, True]
+
 
 def is_inexact(dtype: DType) -> bool:
     return is_float(dtype) or is_complex(dtype)

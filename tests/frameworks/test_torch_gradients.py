@@ -100,6 +100,15 @@ def test_a_16_bit_gradient_is_right_to_its_last_bits_in_the_tails_too(activation
     torch.testing.assert_close(got.double(), want, rtol=2**-7, atol=2**-13 * (activation is not torch.tanh))
 
 
+def test_the_halves_of_a_gates_gradient_are_written_side_by_side(device):
+    inputs = a, b, scale = [random(x, dtype=torch.float32, device=device) for x in ((2, 5, 8), (8, 24), (5, 1))]
+    epilogue = lambda y: y[..., 12:].sin() * y[..., :12] * scale
+    want = torch.autograd.grad(epilogue(a @ b).sum(), inputs)
+    with mock.patch.object(torch, "cat", None):
+        for _ in range(4):  # the last takes the fast path
+            torch.testing.assert_close(torch.autograd.grad(cn.gemm(a, b, epilogue=epilogue).sum(), inputs), want)
+
+
 def saved_by(function):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):

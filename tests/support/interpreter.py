@@ -108,6 +108,8 @@ def evaluated(formula, x, args):
         results[i] = (REDUCTIONS.get(name) or getattr(torch, name))(
             last.reshape(*last.shape[: last.ndim - len(axes)], -1), -1
         )
+    if formula.joins:
+        results[:2] = [torch.cat(results[:2], -1)]
     return [x.reshape(own) for x, (own, _) in zip(results, formula.results_for(tuple(x.shape)), strict=True)]
 
 

@@ -183,6 +183,8 @@ def lower(arguments: Arguments, slots: Slots, is_grouped: bool = False) -> Probl
         reductions += _reductions(epilogue, signature)
         reduced_outputs += _reduced_outputs(epilogue, outputs, source_slots)
         outputs = [view for view, output in zip(outputs, epilogue.outputs, strict=True) if output.finish is None]
+        if epilogue.joins:
+            outputs[:1] = _gated(outputs[0], "halves", 2 * epilogue.shape[-1])
 
     twin, prologue_slot = arguments.twin, next(source_slots)
     a, b = _operands(arguments, arguments.b, slot_of, prologue_slot)
