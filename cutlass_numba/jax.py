@@ -19,6 +19,7 @@ from cutlass_numba.errors import ConfigError, DTypeError
 from cutlass_numba.fusion.capture import Rebinder
 from cutlass_numba.fusion.pullback import is_inexact
 from cutlass_numba.fusion.views import Shape
+from cutlass_numba.numeric import widened
 from cutlass_numba.runtime import Array, Options, Packed, Paired, as_array, current_options, is_array, options
 from cutlass_numba.runtime.arrays.array import contiguous_strides, outlining
 from cutlass_numba.runtime.backends.offline import placeholder
@@ -171,6 +172,9 @@ class _Jax:
 
     def scatter_add(self, values: jax.Array, places: jax.Array, count: int) -> jax.Array:
         return self.zeros((count, *values.shape[places.ndim :]), values).at[places].add(values)
+
+    def sum_rows(self, matrix: jax.Array, places: jax.Array, count: int) -> jax.Array:
+        return self.scatter_add(self.astype(matrix, widened(self.dtype(matrix))), places + 1, count + 1)[1:]
 
     def is_column_major(self, x: jax.Array) -> bool:
         return False

@@ -106,6 +106,9 @@ class Library(Protocol):
     def scatter_add(self, values: Tensor, places: Tensor, count: int) -> Tensor:
         """For each number below `count`, the sum of the `values` whose `places` have it. These may be rows."""
 
+    def sum_rows(self, matrix: Tensor, places: Tensor, count: int) -> Tensor:
+        """The same for rows, which are summed in float32 or wider. One whose place is -1 is dropped."""
+
     def is_column_major(self, x: Tensor) -> bool: ...
 
 

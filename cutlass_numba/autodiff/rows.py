@@ -15,7 +15,6 @@ from cutlass_numba.errors import ConfigError
 from cutlass_numba.fusion import Position
 from cutlass_numba.fusion.formula import Argument
 from cutlass_numba.fusion.views import Shape
-from cutlass_numba.numeric import widened
 from cutlass_numba.runtime import Paired, Rows
 
 #: Gives the gradient of each of a recipe's values that needs one.
@@ -45,13 +44,12 @@ def _gathered(library: Library, x: Any) -> Any:
 
 
 def _added_back(library: Library, gradient: Tensor, x: Any) -> Any:
-    """For `Rows`, the gradients of its array and its index. Rows out of range go to one more, which is dropped."""
+    """For `Rows`, the gradients of its array and its index. Rows out of range are dropped."""
     if type(x) is not Rows:
         return gradient
-    rows, dtype, index = x.array.shape[0], library.dtype(x.array), library.astype(x.index, dtypes.int64)
-    places = (index + rows * (index < 0) + 1) * ((index >= -rows) & (index < rows))
-    sums = library.scatter_add(library.astype(gradient, widened(dtype)), places, rows + 1)
-    return library.astype(sums[1:], dtype), None
+    rows, index = x.array.shape[0], library.astype(x.index, dtypes.int64)
+    places = (index + rows * (index < 0) + 1) * ((index >= -rows) & (index < rows)) - 1
+    return library.astype(library.sum_rows(gradient, places, rows), library.dtype(x.array)), None
 
 
 def through_rows(library: Library, backward: Backward, recipe: Recipe, values: Values, needs: Sequence[bool]) -> list:

@@ -8,6 +8,8 @@ import torch
 from cutlass_numba.dtypes import BY_NAME, DType
 from cutlass_numba.errors import DTypeError
 from cutlass_numba.fusion.views import Shape
+from cutlass_numba.numeric import widened
+from cutlass_numba.torch.rows import suits_kernels
 
 _THEIRS = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items() if hasattr(torch, name)}
 _OURS = {theirs: ours for ours, theirs in _THEIRS.items()}
@@ -65,6 +67,8 @@ class Tensors:
 
     def take(self, matrix: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
         rows, index = matrix.shape[0], index.long()
+        if suits_kernels(matrix):
+            return torch.ops.cutlass_numba.take_rows.default(matrix, index)
         if rows == 0:
             return self.zeros((index.shape[0], matrix.shape[1]), matrix)
         is_inside = (index >= -rows) & (index < rows)
@@ -72,6 +76,11 @@ class Tensors:
 
     def scatter_add(self, values: torch.Tensor, places: torch.Tensor, count: int) -> torch.Tensor:
         return self.zeros((count, *values.shape[places.ndim :]), values).index_put((places,), values, accumulate=True)
+
+    def sum_rows(self, matrix: torch.Tensor, places: torch.Tensor, count: int) -> torch.Tensor:
+        if suits_kernels(matrix):
+            return torch.ops.cutlass_numba.sum_rows.default(matrix, places, count)
+        return self.scatter_add(self.astype(matrix, widened(self.dtype(matrix))), places + 1, count + 1)[1:]
 
     def is_column_major(self, x: torch.Tensor) -> bool:
         return x.stride(-2) == 1

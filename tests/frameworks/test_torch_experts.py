@@ -2,6 +2,7 @@
 
 import functools
 import io
+from unittest import mock
 
 import pytest
 
@@ -12,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from cutlass_numba.runtime import rows  # noqa: E402
 from cutlass_numba.torch import gemm, grouped_gemm  # noqa: E402
+from cutlass_numba.torch.operator import TORCH  # noqa: E402
 
 functional = torch.nn.functional
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -113,6 +115,32 @@ def test_rows_add_their_gradients_back_to_their_arrays(no_kernels):
     x, w, y, alpha = random(5, 4), random(4, 6), random(5, 6), random(())
     got = gemm(cn.Rows(x, INDEX), w, cn.Rows(y, INDEX.flip(0).int()), alpha=alpha, prologue_a=torch.cos)
     assert_same_to_second_order(got, alpha * x[INDEX].cos() @ w + y[INDEX.flip(0)], (x, w, y, alpha))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "count"),
+    [(torch.bfloat16, 264, 11), pytest.param(torch.float32, 68, 2**15, marks=pytest.mark.sweep)],
+)
+def test_wide_rows_are_taken_and_summed_by_our_kernels_with_one_rounding(dtype, width, count, device):
+    matrix = torch.randint(-99, 99, (width, count), device=device).to(dtype).T
+    index = torch.tensor([3] * 19 + [-1, count, 0, -count, -count - 1, 2**32 + 1, 10], device=device)
+    is_inside = (index >= -count) & (index < count)
+    with torch.no_grad(), mock.patch.object(torch.Tensor, "index_put", None):
+        taken = TORCH.take(matrix, index)
+        sums = TORCH.sum_rows(taken + 1, torch.where(is_inside, index % count, -1), count)
+    assert torch.equal(taken, matrix[index * is_inside] * is_inside[:, None])
+    want = torch.zeros_like(matrix).double().index_add(0, index[is_inside] % count, taken[is_inside].double() + 1)
+    assert torch.equal(sums, want.to(dtype))
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_wide_rows_get_their_gradients_eagerly_and_in_a_graph(backend, no_kernels):
+    x, w = (torch.randn(shape, requires_grad=True) for shape in ((5, 64), (3, 64, 6)))
+    ours = lambda x, w, index: grouped_gemm(cn.Rows(x, index), w, offsets=ENDS, epilogue=functional.glu)
+    ours = torch.compile(ours, backend=backend, fullgraph=True) if backend else ours
+    for index in map(INDEX.roll, range(4)):  # the last steps are replayed
+        found = ours(x, w, index), plainly(x[index], w, ENDS, epilogue=functional.glu)
+        torch.testing.assert_close(*[torch.autograd.grad(y.sum(), (x, w)) for y in found], rtol=1e-4, atol=1e-4)
 
 
 def layer(x, up, down, bias, index, ends):
