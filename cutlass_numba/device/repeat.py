@@ -68,7 +68,8 @@ def repeat_of(schedule: Schedule, arguments: Arguments, survey: Survey, passed: 
     hazards = [*arguments.hazards(), *((first, second, False) for first, second in combinations(outs, 2))]
     clashes = [Clash.of(arrays, place[out], place[other], alike and not out.selection) for out, other, alike in hazards]
     is_apart = not any(clash.occurs([array.pointer for array in arrays]) for clash in clashes)
-    if not (is_apart and can_repeat(schedule.backend, arrays)) or any(x.is_packed for x in arguments.results):
+    unread = arguments.operands if 0 not in arguments.signature.shape else ()  # they are empty only if K is 0
+    if not (is_apart and can_repeat(schedule.backend, arrays, unread)) or any(x.is_packed for x in arguments.results):
         return None
 
     slots, inputs = arguments.slots(0), [ArrayAt(place[x]) if type(x) is Array else x for x in arguments.inputs]

@@ -12,7 +12,7 @@ import numpy as np
 from cutlass_numba.fusion.makers import maker_of
 from cutlass_numba.runtime.arrays.array import loaded_class
 
-_PURE_MODULES = {"math", "cmath", "cutlass_numba.fusion.math"}
+_PURE_MODULES = {"math", "cmath", "cutlass_numba.fusion.math", "cutlass_numba.torch.loss"}
 # Of these, only some attributes are pure.
 _MIXED_MODULES = {"cutlass_numba", "ml_dtypes", "numpy", "torch", "torch.nn", "torch.nn.functional", "torch.special"}
 _BUILTINS = """abs all any bool complex divmod enumerate float int isinstance len list max min pow range reversed round

@@ -51,10 +51,18 @@ def _watch(array: Array) -> Watch | None:
     return array.framework.watch(array) if array.storage is None else watch_packed(array)
 
 
-def can_repeat(backend: Backend, arrays: Sequence[Array]) -> bool:
-    """Whether a call on these needs nothing but its launches, and arrays like them can be told at a glance."""
+def _nowhere(_: Any) -> int:
+    """The address of an empty array, through which nothing is read."""
+    return ACCESS_ALIGNMENT
+
+
+def can_repeat(backend: Backend, arrays: Sequence[Array], unread: Sequence[Array] = ()) -> bool:
+    """Whether a call on these needs nothing but its launches, and arrays like them can be told at a glance.
+
+    Only those that are `unread` may be empty.
+    """
     return bool(arrays) and all(
-        (x.framework is arrays[0].framework and x.device == backend.device and x.size > 0)
+        (x.framework is arrays[0].framework and x.device == backend.device and (x.size > 0 or x in unread))
         and not (x.is_copy or x.needs_gradient or x.pointer % ACCESS_ALIGNMENT or _watch(x) is None)
         for x in arrays
     )
@@ -83,7 +91,8 @@ class Repeat:
         self.is_unrecorded = like.framework.launches_directly
         self.guards = [watch.guard for watch in watches]
         self.makers = [like.framework.allocator(shape, dtype, like) for shape, dtype in made]
-        self.locators = [watch.locator for watch in watches] + [like.framework.address_of] * len(made)
+        self.locators = [watch.locator if x.size else _nowhere for watch, x in zip(watches, arrays, strict=True)]
+        self.locators += [like.framework.address_of] * len(made)
         # The slots are filled from the addresses, then the constants, and then the numbers.
         self.constants = [slot for slot in slots if not isinstance(slot, ArrayAt | NumberAt)]
         starts, places = {ArrayAt: 0, NumberAt: len(self.locators) + len(self.constants)}, count(len(self.locators))

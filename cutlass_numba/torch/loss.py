@@ -141,9 +141,8 @@ def _flops(x: torch.Size, weight: torch.Size, *rest: Any, out_shape: Any = None)
 def _finished(gradient: Tensor, factor: Tensor, dtype: torch.dtype, may_overwrite: bool) -> Tensor:
     if is_intercepted([gradient, factor]):  # a compiler reuses the memory by itself
         return (gradient.to(factor.dtype) * factor).to(dtype)
-    if may_overwrite and gradient.dtype == dtype:
-        return _mapped(gradient, beta=factor, out=gradient)
-    return _mapped(gradient, beta=factor, out_dtype=dtype)
+    out = gradient if may_overwrite and gradient.dtype == dtype else None
+    return _mapped(gradient, epilogue=_scaled, epilogue_args=(factor,), out=out, out_dtype=dtype)
 
 
 class _Loss(torch.autograd.Function):

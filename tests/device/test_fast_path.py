@@ -34,6 +34,13 @@ def test_other_arrays_and_scalars_of_the_same_kind_take_the_fast_path(served, pl
     assert len(served) == before + 1
 
 
+def test_an_epilogue_with_nothing_to_multiply_takes_the_fast_path(served):
+    warmed(lambda: cn.gemm(A[:, :0], B[:0], A, epilogue=np.negative), served)
+    before = len(served)
+    assert_array_equal(cn.gemm(A[:, :0], B[:0], B, epilogue=np.negative), -B)
+    assert len(served) == before + 1
+
+
 def test_whatever_changes_the_kernel_leaves_the_fast_path(served):
     warmed(lambda: cn.gemm(A, B, BIAS), served)
     nan = np.full_like(A, np.nan)

@@ -138,7 +138,7 @@ def test_a_target_out_of_range_is_refused_on_the_host_and_nan_on_a_gpu(stray, ma
         with pytest.raises(cn.ShapeError, match=f"the target {stray} is not from 0 to {WORDS - 1}"):
             linear_cross_entropy(x, weight, target)
     with mock.patch.object(
-        torch.Tensor, "is_cpu", property(lambda y: y.device.type == "cpu" and y.is_floating_point())
+        torch.Tensor, "is_cpu", property(lambda y: y.device.type == "cpu" and y.dtype != torch.int64)
     ):
         losses, of_x, of_weight = both_ways(linear_cross_entropy, x, weight, target, reduction="none")
     assert losses.isnan().nonzero().tolist() == of_x.isnan().any(1).nonzero().tolist() == [[2]]
