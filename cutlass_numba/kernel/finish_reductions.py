@@ -13,7 +13,6 @@ from cutlass_numba.compiler import Component, Pointer, cuda, device_function, ro
 from cutlass_numba.numeric import Reducer, pack, unpack
 from cutlass_numba.transform.tensor import GlobalTensor
 
-LOADS_IN_FLIGHT = 4
 STATE_BYTES = 16  # the widest state: two numbers of 8 bytes, or one of 16
 
 
@@ -31,6 +30,7 @@ class FinishReductions(Component):
 
     program: Any
     across: int
+    loads_in_flight: int = 4
 
     threads = 256
     shared_bytes = threads * STATE_BYTES
@@ -39,9 +39,9 @@ class FinishReductions(Component):
     def reduced(self, states: States, index: Any, count: Any) -> Any:
         reducer, thread, sharers = states.reducer, cuda.threadIdx.x, self.threads // self.across
         state = reducer.identity
-        for first in rolled(thread // self.across, states.parts, sharers * LOADS_IN_FLIGHT):
+        for first in rolled(thread // self.across, states.parts, sharers * self.loads_in_flight):
             loaded = []
-            for part in [first + i * sharers for i in unroll(LOADS_IN_FLIGHT)]:
+            for part in [first + i * sharers for i in unroll(self.loads_in_flight)]:
                 inside, offset = (part < states.parts) & (index < count), np.int64(part) * count + index
                 words = [global_load(array + offset, array.dtype.itemsize, inside) for array in states.arrays]
                 values = [unpack(x, array.dtype, 1)[0] for x, array in zip(words, states.arrays, strict=True)]

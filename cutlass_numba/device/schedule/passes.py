@@ -1,5 +1,6 @@
 """The small launches around a multiply: repacking, copying, clearing, and the ends of fused reductions."""
 
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -20,6 +21,7 @@ from cutlass_numba.runtime import ACCESS_ALIGNMENT, Memo, Template, contiguous_s
 
 LONGEST_RUN = 32  # elements that one thread of a copy gathers
 FEW_RESULTS = 32  # below this, each result of a reduction gets a block of its own
+MANY_PARTS = 128  # from here on, a thread would wait for memory several times to read its share of them
 
 _templates: Memo[tuple, Template] = Memo(256)
 
@@ -96,6 +98,8 @@ def finish_reductions(draft: Draft, reduced: ReducedOutput, states: list[States]
 
     count = prod(reduced.shape)
     kernel = FinishReductions(reduced.program, 1 if count < FEW_RESULTS else FEW_RESULTS)
+    if any(x.parts.value >= MANY_PARTS for x in states):
+        kernel = replace(kernel, loads_in_flight=16)
     extents = tuple(map(FastDivmod.parameter, reduced.shape[1:]))
     arguments = int32(count), extents, tuple(map(argument, reduced.inputs)), operands.strided_argument(output)
     each = template(draft, kernel, "finish_reductions")
