@@ -22,6 +22,7 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from cutlass_numba.autodiff.text import from_text  # noqa: E402
 from cutlass_numba.torch import report  # noqa: E402
+from cutlass_numba.torch.backend.product import is_product  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
 OPERATOR = torch.ops.cutlass_numba.gemm.default
@@ -186,6 +187,61 @@ def test_a_program_keeps_its_meaning(name, no_kernels):
     assert calls(ours) == kernels
 
 
+def used_between(a, b, side):
+    gate = a @ b
+    early = gate.cumsum(0)
+    return gate.tanh() * (a @ b.cos()), early
+
+
+def moved_past(a, b, side):
+    gate = (a @ b).view(2, 2, 8)
+    later = gate.exp().cumsum
+    return gate.tanh() * (a @ b.cos()).view(2, 2, 8), later(0), gate
+
+
+def changed_between(a, b, side):
+    gate = a.sin() @ b
+    a.add_(1)
+    return gate.tanh() * (a.sin() @ b.cos())
+
+
+# As PROGRAMS. The number is 1 where the two products must stay apart.
+PAIRS = {
+    "a gate": (0, lambda a, b, s: (a @ b).tanh() * (a @ b.cos()) + s),
+    "biases": (0, lambda a, b, s: torch.addmm(s[0], a, b).relu() * torch.addmm(s[1], a, b.cos())),
+    "two views": (0, lambda a, b, s: (a.view(2, 2, 6) @ b).sin() - a.view(2, 2, 6) @ b.cos()),
+    "a sum": (0, lambda a, b, s: ((a @ b).exp() * (a @ b.cos())).sum(0)),
+    "one bias": (1, lambda a, b, s: torch.addmm(s[0], a, b) * (a @ b.cos())),
+    "two alphas": (1, lambda a, b, s: torch.addmm(s, a, b, alpha=2) * torch.addmm(s, a, b.cos())),
+    "another a": (1, lambda a, b, s: ((a * 2) @ b) * ((a * 3) @ b.cos())),
+    "transposed": (1, lambda a, b, s: (a @ b[:, :4]).T * (a @ b[:, 4:])),
+    "also transposed": (1, lambda a, b, s: (gate := a @ b[:, :4]) * (a @ b[:, 4:]) + gate.T),
+    "one row": (1, lambda a, b, s: (a @ b)[:1] * (a @ b.cos())),
+    "in the other's b": (1, lambda a, b, s: (gate := a @ b) * (a @ (b * gate[0]))),
+    **{f.__name__: (left, f) for left, f in ((1, used_between), (0, moved_past), (1, changed_between))},
+}
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_two_products_of_one_a_share_a_kernel_only_where_that_keeps_their_meaning(name, no_kernels):
+    left, function = PAIRS[name]
+    inputs = torch.randn(4, 6), torch.randn(6, 8), torch.randn(4, 8)
+    ours = traced_and_fused(function, *inputs)
+    assert_same_outcome(ours, function, inputs)
+    assert sum(map(is_product, ours.graph.nodes)) + calls(ours) == 1 + left
+    assert ("Paired" in ours.code) == (left == 0)
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_gated_mlp_multiplies_by_both_weights_at_once_and_stores_only_what_is_needed(is_trained, device, monkeypatch):
+    launches, launch = [], cn.torch.operator.launch
+    monkeypatch.setattr(cn.torch.operator, "launch", lambda *args: launches.append(launch(*args)) or launches[-1])
+    model, x = Gated().to(device, torch.bfloat16), torch.randn(3, 5, 16).to(device, torch.bfloat16)
+    with torch.set_grad_enabled(is_trained):
+        assert_near([compiled(model)(x)], [model(x)], 2**-6)
+    assert list(map(len, launches)) == [3 if is_trained else 1]
+
+
 def new_gelu(y, cubic=0.044715):
     return 0.5 * y * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (y + cubic * torch.pow(y, 3.0))))
 
@@ -235,6 +291,8 @@ def drawn_program(seed):
 
         moves = [
             *[lambda x: x.reshape(6, 6) @ recent().reshape(6, 6)] * 2,
+            lambda x: (x.reshape(6, 6) @ recent().reshape(6, 6)).tanh() * (x.reshape(6, 6) @ recent().reshape(6, 6)),
+            lambda x: inputs[0] @ x.reshape(6, 6),
             lambda x: x.reshape(2, 3, 6) @ recent().reshape(6, 6).expand(2, 6, 6),
             *[lambda x: x * beside(x), lambda x: beside(x) - x, torch.tanh, torch.clone],
             lambda x: x.reshape(draw.choice([(36,), (2, 3, 6), (6, 2, 3), (3, 2, 1, 6), (4, 9)])),

@@ -2,7 +2,8 @@
 
 For each `product`, the pass grows the `region` of element-wise work that follows it, and makes a `cut` between our
 kernel and inductor's. If the `policy` expects a gain, `steps` states that work as a formula, and `rewrite` puts our
-operator in its place. `nodes` and `frame` say what a graph's nodes do, and where their elements lie in the product.
+operator in its place, and in that of any `twin`. `nodes` and `frame` say what a graph's nodes do, and where
+their elements lie in the product.
 """
 
 from collections.abc import Callable, Mapping, Sequence

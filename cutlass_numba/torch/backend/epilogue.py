@@ -16,20 +16,24 @@ from cutlass_numba.torch.backend import nodes, steps
 from cutlass_numba.torch.backend.cut import Argument, Cut, Input
 from cutlass_numba.torch.backend.region import unexpanded
 from cutlass_numba.torch.backend.steps import type_of
+from cutlass_numba.torch.backend.twin import Twin
 
 
 class Epilogue:
     """The recipe's results are for `outputs` and then `reductions`, and its arguments are the `inputs`.
 
+    With a `twin`, B is a pair of which that has the first, and it comes last among the `outputs` if it is stored.
+
     As in inductor's kernels, values of the product's 16-bit type stay in float32 between operations. But those that
     lead to a comparison or the like are rounded as eager PyTorch rounds them, so that it falls the same way.
     """
 
-    def __init__(self, cut: Cut) -> None:
-        self.cut, self.region = cut, cut.region
+    def __init__(self, cut: Cut, twin: Twin | None = None) -> None:
+        self.cut, self.region, self.twin = cut, cut.region, twin
         self.outputs, self.reductions = sorted(cut.outputs), sorted(cut.region.reductions)
         self._dtype = type_of(self.region.product.node)
         self._parameters: dict[Input, Node] = {}
+        self._elements: dict[str, Node] = {}
         self._made: dict[tuple[Argument, bool], Node] = {}
         #: The names of the operations that it does.
         self.operations: dict[str, None] = {}
@@ -40,6 +44,9 @@ class Epilogue:
         for member in cut.kept:
             if member in self.region.members:
                 self._values[member] = self._member(member)
+        if twin and twin.is_stored:
+            self.outputs.append(twin.product.node)
+            self._values[twin.product.node] = self._element("first", is_exact=False)
         outputs = [(self._values[x], type_of(x)) for x in self.outputs]
         stated, self.inputs = Formula.of(outputs, list(map(self._reduction, self.reductions)))
         self.recipe = self._recipe(stated)
@@ -61,9 +68,13 @@ class Epilogue:
 
     def _member(self, member: fx.Node) -> Node:
         if member is self.region.product.node:
-            element = Node("source", (), widened(self._dtype), detail=Element("all"))
-            return self._rounded(element, member, member in self._exact)
+            return self._element("second" if self.twin else "all", member in self._exact)
         return self._computed(member, member, member in self._exact)
+
+    def _element(self, part: str, is_exact: bool) -> Node:
+        if part not in self._elements:
+            self._elements[part] = Node("source", (), widened(self._dtype), detail=Element(part))
+        return self._rounded(self._elements[part], self.region.product.node, is_exact)
 
     def _rounded(self, x: Node, node: fx.Node, is_exact: bool) -> Node:
         dtype = type_of(node)
@@ -88,6 +99,8 @@ class Epilogue:
             return graph.typed(fill, type_of(node))
         if not self.cut.is_redone(argument):
             given = self.cut.input_for(argument)
+            if self.twin and given in self.twin.inputs:
+                return self._element("first", is_exact)
             return self._parameters.setdefault(given, parameter(given, formula.Argument(type_of(node))))
         if (argument, is_exact) not in self._made:
             self._made[argument, is_exact] = self._computed(*argument, is_exact)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
 from cutlass_numba.runtime import default_backend_name
 from cutlass_numba.runtime.caching import sources
@@ -17,6 +17,7 @@ from cutlass_numba.torch.backend.nodes import is_barrier
 from cutlass_numba.torch.backend.product import Left, Product, description, is_product, module_of
 from cutlass_numba.torch.backend.region import Region
 from cutlass_numba.torch.backend.rewrite import rewrite
+from cutlass_numba.torch.backend.twin import twin_of
 
 
 class _Pass:
@@ -33,16 +34,20 @@ class _Pass:
 
     def run(self) -> list[reports.Decision]:
         """From the last product back, so that work on two products goes to the later one."""
-        return [self.decide(node) for node in reversed(self.found)][::-1]
-
-    def decide(self, node: Node) -> reports.Decision:
-        known = "backward" if self.is_backward else "forward", module_of(node), description(node)
-        try:
-            epilogue = self.epilogue(Product.of(node))
-        except Left as reason:
-            return reports.Decision(*known, (), str(reason))
-        rewrite(epilogue)
-        return reports.Decision(*known, tuple(epilogue.operations or ["cast"]), "")
+        graph = "backward" if self.is_backward else "forward"
+        decisions = {x: reports.Decision(graph, module_of(x), description(x), (), "") for x in self.found}
+        for node in reversed(self.found):
+            if decisions[node].fused:  # as a twin
+                continue
+            try:
+                epilogue = self.epilogue(Product.of(node))
+            except Left as reason:
+                decisions[node] = decisions[node]._replace(reason=str(reason))
+                continue
+            rewrite(epilogue)
+            for x in (node, epilogue.twin.product.node) if epilogue.twin else (node,):
+                decisions[x] = decisions[x]._replace(fused=tuple(epilogue.operations or ["cast"]))
+        return list(decisions.values())
 
     def epilogue(self, product: Product) -> Epilogue:
         policy.check_device(product)
@@ -52,7 +57,7 @@ class _Pass:
         cut = Cut(Region(product, (bounds[position], bounds[position + 1])))
         if not self.fuses_all:
             policy.check_gain(cut)
-        return Epilogue(cut)
+        return Epilogue(cut, twin_of(cut) if self.fuses_all or policy.suits_a_pair(product) else None)
 
 
 @dataclass(frozen=True)

@@ -52,10 +52,19 @@ def check_device(product: Product) -> None:
         raise Left("it is on the CPU, and kernels run on the GPU here")
 
 
-def check_gain(cut: Cut) -> None:
+def _generation(product: Product) -> int:
     """The emulator chooses as an H100 would."""
+    return 9 if _is_emulated() else torch.cuda.get_device_capability(product.device)[0]
+
+
+def suits_a_pair(product: Product) -> bool:
+    """Other kernels than these would first interleave the two B, in a pass of its own."""
+    return _generation(product) == 9 and product.dtype.itemsize == 2
+
+
+def check_gain(cut: Cut) -> None:
     product = cut.region.product
-    generation = 9 if _is_emulated() else torch.cuda.get_device_capability(product.device)[0]
+    generation = _generation(product)
     if generation not in _RISKS:
         raise Left("cuBLAS is likely to be faster on this GPU")
     arithmetic = hint(product.multiply_adds) / _MULTIPLY_ADDS_PER_BYTE[product.math or product.dtype]

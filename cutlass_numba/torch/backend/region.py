@@ -1,6 +1,7 @@
 """The views, element-wise work and reductions that follow a product, and that one kernel could do with it."""
 
 import heapq
+from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -39,7 +40,7 @@ def _feeds_back(reduction: Node) -> bool:
     return any(nodes.elements(x) > nodes.elements(reduction) for x in nodes.reached([reduction], small_readers))
 
 
-def _stream(node: Node) -> int | None:
+def stream_of(node: Node) -> int | None:
     return node.meta.get("custom", {}).get("stream")
 
 
@@ -81,6 +82,18 @@ class Region:
     def can_be_hoisted(self, node: Node) -> bool:
         return self.product.node < node and nodes.is_movable(node)
 
+    def last_before(self, arguments: list[Node]) -> Node:
+        """The last node that must come before a kernel which reads these."""
+        return max([self.product.node, *[x for x in self.ancestry(arguments) if not self.can_be_hoisted(x)]])
+
+    def followers(self, node: Node, last: Node) -> list[Node]:
+        """The nodes outside the region that are made from `node`, as far as `last`."""
+
+        def users(x: Node) -> list[Node]:
+            return [y for y in x.users if not (last < y or y in self.members or y in self.reductions)]
+
+        return nodes.reached(users(node), users)
+
     def placement(self, argument: Node, beside: Node) -> Placement | None:
         if not nodes.is_plain_tensor(argument) or value(argument).device != self.product.device:
             return None
@@ -98,7 +111,7 @@ class Region:
         return self.first_outsider is None or all(x < self.first_outsider or self.can_be_hoisted(x) for x in needed)
 
     def _join(self, node: Node) -> bool:
-        if not nodes.is_plain_tensor(node) or _stream(node) != _stream(self.product.node):
+        if not nodes.is_plain_tensor(node) or stream_of(node) != stream_of(self.product.node):
             return False
         inside = [x for x in node.all_input_nodes if x in self.members]
         outside = [x for x in node.all_input_nodes if x not in self.members]
@@ -132,7 +145,7 @@ class Region:
             counted.append([axis for axis in long_axes if axis in axes])
         elif not result.is_floating_point():
             return False
-        if any(order != sorted(order) for order in counted) or not _is_row_major(result):
+        if any(order != sorted(order) for order in counted) or not is_row_major(result):
             return False
         if sum(not isinstance(n, int) for n in result.shape) > 1:  # a reshape can infer only one size
             return False
@@ -140,6 +153,8 @@ class Region:
         return True
 
 
-def _is_row_major(x: torch.Tensor) -> bool:
-    axes = [axis for axis in range(x.ndim) if not nodes.are_equal(x.shape[axis], 1)]
-    return all(nodes.are_equal(x.stride(axis), prod(x.shape[axis + 1 :])) for axis in axes)
+def is_row_major(x: torch.Tensor, order: Sequence[int] = ()) -> bool:
+    """With its axes in that `order`, if one is given."""
+    axes = [axis for axis in order or range(x.ndim) if not nodes.are_equal(x.shape[axis], 1)]
+    sizes = [x.shape[axis] for axis in axes]
+    return all(nodes.are_equal(x.stride(axis), prod(sizes[i + 1 :])) for i, axis in enumerate(axes))

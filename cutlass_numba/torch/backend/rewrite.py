@@ -9,7 +9,7 @@ from torch._guards import detect_fake_mode
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from cutlass_numba.autodiff.text import SIZE, TENSOR, as_text
+from cutlass_numba.autodiff.text import SIZE, TENSOR, Wrapper, as_text
 from cutlass_numba.torch.backend import nodes
 from cutlass_numba.torch.backend.cut import Input
 from cutlass_numba.torch.backend.epilogue import Epilogue
@@ -21,6 +21,7 @@ _INHERITED = "stack_trace", "nn_module_stack", "fwd_nn_module_stack", "source_fn
 class _Rewriter:
     def __init__(self, epilogue: Epilogue) -> None:
         self.epilogue, self.region, self.product = epilogue, epilogue.region, epilogue.region.product
+        self.twin = epilogue.twin.product if epilogue.twin else None
         self.graph = self.product.node.graph
 
     def add(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
@@ -47,17 +48,22 @@ class _Rewriter:
         return self.add(aten.reshape.default, self.add(aten.permute.default, x, list(placement.order)), shape)
 
     def call(self) -> Node:
-        values = [*self.product[1:], *map(self.in_frame, self.epilogue.inputs)]
+        own, twin = self.product, self.twin
+        b, c = ((twin.b, own.b), own.c and (twin.c, own.c)) if twin else (own.b, own.c)
         tensors: list[Node] = []
         sizes: list[Node] = []
-        blanked = []
-        for x in values:
-            is_tensor = isinstance(x, Node) and isinstance(value(x), torch.Tensor)
-            if isinstance(x, Node):
-                (tensors if is_tensor else sizes).append(x)
-                x = TENSOR if is_tensor else SIZE
-            blanked.append(x)
-        text = as_text(self.epilogue.recipe, tuple(blanked))
+
+        def blanked(x: Any) -> Any:
+            if type(x) is tuple:
+                return Wrapper("Paired", (("b0", blanked(x[0])), ("b1", blanked(x[1]))))
+            if not isinstance(x, Node):
+                return x
+            is_tensor = isinstance(value(x), torch.Tensor)
+            (tensors if is_tensor else sizes).append(x)
+            return TENSOR if is_tensor else SIZE
+
+        values = own.a, b, c, own.alpha, own.beta, *map(self.in_frame, self.epilogue.inputs)
+        text = as_text(self.epilogue.recipe, tuple(map(blanked, values)))
         return self.add(torch.ops.cutlass_numba.gemm.default, tensors, sizes, text)
 
     def make_room(self) -> Node:
@@ -65,11 +71,11 @@ class _Rewriter:
 
         Gives the node that follows that place.
         """
-        region, product = self.region, self.product.node
-        needed = region.ancestry([x.node for x in self.epilogue.inputs])
-        last = max([product, *[x for x in needed if not region.can_be_hoisted(x)]])
-        early = [x for x in needed if last < x]
-        late = [x for x in sorted([*region.members, *region.reductions]) if not last < x]
+        region, read = self.region, [x.node for x in self.epilogue.inputs]
+        last = region.last_before(read)
+        early = [x for x in region.ancestry(read) if last < x]
+        of_twin = [self.twin.node, *region.followers(self.twin.node, last)] if self.twin else []
+        late = [x for x in sorted([*region.members, *region.reductions, *of_twin]) if not last < x]
         place = self.graph.call_function(operator.pos)
         for node in (*early, place, *late):
             last.append(node)
@@ -77,7 +83,7 @@ class _Rewriter:
         return place
 
     def as_member(self, x: Node, member: Node) -> Node:
-        for view in self.region.members[member]:
+        for view in self.region.members.get(member, ()):
             x = self.add(view.target, x, *view.args[1:], **view.kwargs)
         return x
 
@@ -89,6 +95,7 @@ class _Rewriter:
         return x if value(x).dtype == wanted.dtype else self.add(nodes.CAST, x, wanted.dtype)
 
     def run(self) -> None:
+        of_twin = nodes.reached([self.twin.node] if self.twin else [], lambda x: filter(nodes.is_movable, x.users))
         place = self.make_room()
         with self.graph.inserting_before(place):
             call = self.call()
@@ -98,15 +105,15 @@ class _Rewriter:
             with self.graph.inserting_before(node):
                 x = self.add(operator.getitem, call, position)
                 node.replace_all_uses_with(
-                    (self.as_member if node in self.region.members else self.as_reduction)(x, node)
+                    (self.as_reduction if node in self.region.reductions else self.as_member)(x, node)
                 )
-        self.erase_unused(replaced)
+        self.erase_unused(replaced, of_twin)
 
-    def erase_unused(self, replaced: list[Node]) -> None:
+    def erase_unused(self, replaced: list[Node], of_twin: list[Node]) -> None:
         def is_ours(node: Node) -> bool:
             return node is self.product.node or node in replaced or nodes.is_movable(node)
 
-        starts = [*self.region.members, *replaced]
+        starts = [*self.region.members, *replaced, *of_twin]
         for node in reversed(nodes.reached(starts, lambda x: filter(is_ours, x.all_input_nodes))):
             if not node.users:
                 self.graph.erase_node(node)
