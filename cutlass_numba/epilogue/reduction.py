@@ -29,8 +29,10 @@ class PartialReduction(Component):
     def state_of(self, value: Any, patch: Patch, down: int, across: int) -> tuple:
         coord = (*patch.batch, patch.row + down, patch.column + across)
         position = sum([coord[axis] * stride for axis, stride in enumerate(self.position_strides)])
-        inside = (down < patch.rows_left) & (across < patch.columns_left)
-        return select(inside, self.reducer.of(value, position), self.reducer.identity)
+        # What lies outside along an axis that is kept has a state of its own, which is never written.
+        in_rows = down < patch.rows_left if self.reduces[0] else True
+        in_columns = across < patch.columns_left if self.reduces[1] else True
+        return select(in_rows & in_columns, self.reducer.of(value, position), self.reducer.identity)
 
     @device_function
     def halved(self, held: Any, mask: int) -> Any:
