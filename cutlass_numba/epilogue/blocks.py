@@ -7,8 +7,9 @@ from cutlass_numba.arch.warp import WARP_THREADS
 from cutlass_numba.compiler import Pointer, device_function, unroll
 from cutlass_numba.epilogue.base import EpilogueBase, Place, among_results
 from cutlass_numba.epilogue.lanes import MOST_LANES, BlockLanes
+from cutlass_numba.epilogue.quads import QUAD
 from cutlass_numba.epilogue.sweep import Sweep
-from cutlass_numba.epilogue.tma import QUAD, TmaEpilogue
+from cutlass_numba.epilogue.tma import TmaEpilogue
 from cutlass_numba.epilogue.visitor import Product, Visitor
 from cutlass_numba.numeric import pack
 from cutlass_numba.transform.tensor import GlobalTensor, Patch

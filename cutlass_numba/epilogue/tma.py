@@ -10,6 +10,7 @@ from cutlass_numba.arch.warp import WARP_THREADS, elect_one, lane_index, syncwar
 from cutlass_numba.compiler import Pointer, device_function, unroll
 from cutlass_numba.dtypes import DType, float16, sizeof_bits
 from cutlass_numba.epilogue.base import EpilogueBase, Place, among_results
+from cutlass_numba.epilogue.quads import ACCESS, QUAD
 from cutlass_numba.epilogue.visitor import Visitor
 from cutlass_numba.layout.swizzle import BANK_ROW_BYTES, SwizzledTile
 from cutlass_numba.numeric import pack
@@ -17,8 +18,6 @@ from cutlass_numba.transform.rowwise import RowwiseOutput
 from cutlass_numba.transform.tensor import GlobalTensor, Patch
 from cutlass_numba.warp.accumulator import Accumulator, AccumulatorLayout
 from cutlass_numba.warp.tiles.slab import RUN, SLAB_ROWS, Slab
-
-QUAD = 4  # lanes that hold neighbouring pairs of one row
 
 
 @dataclass(frozen=True)
@@ -81,6 +80,12 @@ class TmaEpilogue(EpilogueBase):
         """To those runs within a slab, in the result's rows and columns."""
         rows, columns = self.steps_in((0, 0), self.block, self.width)
         return (columns, rows) if self.transposed else (rows, columns)
+
+    @property
+    def reads_by_quads(self) -> bool:
+        """Whether the visitor's tensors may be `ReadByQuads`."""
+        columns = self.steps[1]
+        return not self.transposed and len(columns) % QUAD == 0 and columns == tuple(range(0, self.slab.width, ACCESS))
 
     @property
     def stores(self) -> int:
@@ -178,7 +183,7 @@ class TmaEpilogue(EpilogueBase):
             for ahead in unroll(len(fetched), min(slab + max(1, len(begun)), len(self.slabs))):
                 fetched.append(visitor.fetch(self.patch(visitor, place, ahead)))
             patch = self.patch(visitor, place, slab)
-            pairs = self.visit(accumulator, visitor, fetched[slab], patch)
+            pairs = self.visit(accumulator, visitor, visitor.arranged(fetched[slab]), patch)
             for output, dtype in enumerate(self.dtypes):
                 words = [pack(results[output], dtype) for _, _, results in pairs]
                 self.send(shared, words, visitor, place, slab, output)

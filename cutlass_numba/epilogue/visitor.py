@@ -63,6 +63,13 @@ class Visitor(Component):
         return c, [x.fetch(patch) if isinstance(x, GlobalTensor) else None for x in self.inputs]
 
     @device_function
+    def arranged(self, fetched: tuple) -> tuple:
+        """An epilogue whose tensors may be `ReadByQuads` calls this between `fetch` and `apply`."""
+        c = [tensor.arranged(loads) for tensor, loads in zip(self.c, fetched[0], strict=True)]
+        pairs = zip(self.inputs, fetched[1], strict=True)
+        return c, [x.arranged(loads) if isinstance(x, GlobalTensor) else None for x, loads in pairs]
+
+    @device_function
     def inputs_at(self, fetched: tuple, patch: Patch, i: int, j: int, accumulators: Any) -> Any:
         """For each input, the numbers of run (i, j), given its `width * parts` accumulators."""
         columns = []

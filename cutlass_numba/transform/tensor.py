@@ -172,6 +172,11 @@ class GlobalTensor(Component):
                 )
         return fetched
 
+    @device_function
+    def arranged(self, fetched: Any) -> Any:
+        """What `fetch` gave, as `values` takes it. It may wait for the loads, and needs the whole warp."""
+        return fetched
+
     def run_index(self, i: int, j: int, columns: int) -> int:
         """Where `fetch` leaves run (i, j) of a patch of that many column steps."""
         i = 0 if self.has_stride(-2, 0) else i

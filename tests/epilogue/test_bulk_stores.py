@@ -31,6 +31,18 @@ def test_outputs_of_two_sizes_and_reductions_leave_together(tile):
         assert_array_equal(given, expected)
 
 
+@pytest.mark.parametrize(("tile", "n"), [((64, 64), 88), sweep((128, 96), 200), sweep((256, 128), 136)], ids=str)
+def test_16_bit_matrices_are_read_eight_columns_at_a_time_up_to_their_edges(tile, n):
+    a, b, y = operands(75, n)
+    c, side = whole_numbers(75, n, dtype=F16), np.arange(75 * (n + 8), dtype=np.int16).reshape(75, -1)[:, 8:]
+    require(90)
+    config = cn.GemmConfig(threadblock=(*tile, 64), swap_operands=False, split_k=1)
+    plan = cn.plan(a, b, c, config=config, epilogue=lambda y: (y - side, y), out_dtype=(F32, F16))
+    assert "shfl.sync.bfly" in plan.ptx
+    for given, expected in zip(plan(a, b, c), (y + c - side, y + c), strict=True):
+        assert_array_equal(given, expected)
+
+
 def test_a_reduction_alone_needs_no_staging():
     a, b, y = operands(70, 41)
     assert_array_equal(by_tma(a, b, (64, 32), False, epilogue=lambda y: y.min(axis=0), out_dtype=F32), y.min(axis=0))

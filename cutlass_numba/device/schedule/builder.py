@@ -229,7 +229,8 @@ class Builder:
             tensors = tuple([self._tensor(view, shape, width, is_source=False) for view in outputs])
         if self.partials:
             return Visitor((int32(shape[-2]), int32(shape[-1])), tensors, Convert(self.partials.dtype))
-        return self._visitor(tensors, width, block, lanes)
+        by_quads = isinstance(epilogue, TmaEpilogue) and lanes is None and epilogue.reads_by_quads
+        return self._visitor(tensors, width, block, lanes, by_quads)
 
     def _tensor(self, view: View, shape: Shape, width: int, *, is_source: bool) -> Any:
         if self.is_general:
@@ -237,12 +238,15 @@ class Builder:
         tensor = operands.tensor_argument(view, shape, width, is_source=is_source)
         return operands.in_blocks(tensor, view, self.problem.block)
 
-    def _visitor(self, outputs: tuple, width: int, block: tuple[int, int], lanes: BlockLanes | None) -> Visitor:
+    def _visitor(
+        self, outputs: tuple, width: int, block: tuple[int, int], lanes: BlockLanes | None, by_quads: bool = False
+    ) -> Visitor:
         problem, shape = self.problem, self.problem.output_shape
 
         def source(x: Any) -> Any:
             if isinstance(x, View):
-                return self._tensor(x, shape, width, is_source=True)
+                tensor = self._tensor(x, shape, width, is_source=True)
+                return operands.read_by_quads(tensor, x, shape) if by_quads else tensor
             return operands.scalar_argument(x) if isinstance(x, Scalar) else x
 
         narrow = tuple(zip(map(operands.strided_argument, problem.narrow_outputs), problem.narrow_widths, strict=True))

@@ -12,6 +12,7 @@ from cutlass_numba.device.problem import MAX_EXTENT, Group, Scalar, Shape, View,
 from cutlass_numba.device.problem.view import NO_MEMORY, Gather, Halves, Lookup
 from cutlass_numba.dtypes import DType
 from cutlass_numba.epilogue.blocks import InBlocks
+from cutlass_numba.epilogue.quads import ACCESS, ReadByQuads
 from cutlass_numba.layout.coord import ceil_div
 from cutlass_numba.layout.swizzle import SwizzledTile
 from cutlass_numba.runtime import ACCESS_ALIGNMENT, Slot, TensorMap
@@ -242,6 +243,14 @@ def in_blocks(tensor: GlobalTensor, view: View, block: int) -> GlobalTensor:
     if not last or last.size != block or last.remaps or any(others) or view.bits < 8 or view.slot == NO_MEMORY:
         return tensor
     return InBlocks(tensor.data, tensor.strides, tensor.groups, tensor.is_uniform)
+
+
+def read_by_quads(tensor: GlobalTensor, view: View, shape: Shape) -> GlobalTensor:
+    """The argument for `view`, in an epilogue that `reads_by_quads`."""
+    if type(tensor) is not GlobalTensor or view.bits != 16 or view.groups or tensor.has_stride(-2, 0):
+        return tensor
+    is_whole = tensor.has_stride(-1, 1) and shape[-1] % ACCESS == 0 and view.is_aligned(shape, ACCESS)
+    return ReadByQuads(tensor.data, tensor.strides) if is_whole else tensor
 
 
 def _group_argument(group: Group) -> tuple:
