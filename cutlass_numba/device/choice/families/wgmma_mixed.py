@@ -29,7 +29,6 @@ _ALONE = 1.1  # with no second warpgroup to fill the gaps
 class WgmmaMixed(WgmmaTma):
     tiles = (*product((64, 128), (16, 32, 64)), *product((128,), range(96, 257, 32)))
     clusters = ((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8))
-    max_stages = 8
 
     def accepts(self, form: Form) -> bool:
         return suits_tma(form) and form.has_prologue
