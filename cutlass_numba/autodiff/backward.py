@@ -137,10 +137,9 @@ class _Backward:
         reaches_product = any(self.needs[:FIRST_ARGUMENT]) or any(self.needs[own.stop :])
         needed = [i for i, position in positions.items() if self.needs[position]]
         names = set() if formula.block else set(formula.elements.values())
-        is_summed = self.is_c_added and names == {"all"}
-        sum_axes = broadcast_axes(tuple(self.values[C].shape), self.shape) if is_summed else ()
+        c = self.values[C] if self.is_c_added and names == {"all"} else None
         joins = names == {"first", "second"} and type(self.values[B]) is not Paired
-        found = stage.gradients(seeds, needed, _stored_type(self.recipe) if reaches_product else None, sum_axes, joins)
+        found = stage.gradients(seeds, needed, _stored_type(self.recipe) if reaches_product else None, c, joins)
         self.of_c = found.get(SUMMED)
         for i in needed:
             self.found[positions[i]] = found.get(i)

@@ -49,6 +49,7 @@ def summed(library: Library, settings: Settings, gradient: Tensor, like: Tensor,
     axes, size = broadcast_axes(tuple(like.shape), gradient.shape), prod(gradient.shape)
     if axes and type(size) is int and size >= LARGE_SUM:  # a symbolic size is left to its compiler
         formula, _ = formula_for(_wide_sum, (library.dtype(gradient),), axes)
+        formula = formula if repeats else formula.rounding_to([library.dtype(like)])
         (gradient,) = mapped(library, settings, formula, gradient, [gradient])
     return summed_like(library, gradient, like, repeats)
 
@@ -182,24 +183,25 @@ class Stage:
         of_results: Sequence[Tensor | None],
         arguments: Sequence[int],
         element_type: DType | None = None,
-        sum_axes: Axes = (),
+        sum_like: Tensor | None = None,
         joins: bool = False,
     ) -> dict[int, Tensor]:
         """Those of these arguments, and of the parts of the traced array if a type is given. Some may have none.
 
-        With `sum_axes`, the array has one part, and `SUMMED` has its gradient for `summed` to finish over those.
+        With `sum_like`, the array has one part, and `SUMMED` has its gradient for `summed` to make like that.
         If it `joins`, the array has two halves, and `JOINED` has the whole gradient where one launch makes both.
         """
         library, formula, seeds = self.library, self.formula, self._seeds(of_results)
         parts = sorted(formula.elements, key=formula.elements.__getitem__)  # "first" before "second"
         wanted = [] if element_type is None else [Wanted(i, element_type) for i in parts]
-        wanted += [Wanted(x.source, widened(x.dtype), sum_axes) for x in wanted if sum_axes]
+        if sum_like is not None and (axes := broadcast_axes(tuple(sum_like.shape), self.shape)):
+            wanted += [Wanted(x.source, library.dtype(sum_like), axes) for x in wanted]
         repeats = {i: x.repeats for i, x in enumerate(formula.sources) if isinstance(x, Argument)}
         for i in arguments:
             dtype = library.dtype(self.value(i))
             axes = () if i in formula.loads else broadcast_axes(self.value(i).shape, self.shape)
-            is_summed = axes or repeats[i] or i in formula.loads
-            wanted += [Wanted(i, widened(dtype) if is_summed else dtype, axes)] * is_inexact(dtype)
+            is_summed_later = repeats[i] or i in formula.loads
+            wanted += [Wanted(i, widened(dtype) if is_summed_later else dtype, axes)] * is_inexact(dtype)
         types = tuple([None if seed is None else library.dtype(seed) for seed in seeds])
         derived = pullback(formula, types, tuple(wanted), self.known)
         made: Sequence[Tensor] = ()

@@ -19,6 +19,7 @@ from cutlass_numba.fusion.views import Shape, Strided
 from cutlass_numba.runtime import as_array, is_array
 
 _IDENTITY = Program((), (0,))
+_NARROW = dtypes.float16, dtypes.bfloat16
 
 
 class Argument(NamedTuple):
@@ -66,6 +67,7 @@ class Formula:
     element_type: DType = dtypes.float32
     block: int = 0  # as a `Trace`'s. Its results and its arguments then have that axis more
     joins: bool = False  # as a `Trace`'s. It is for formulas that have only arguments
+    rounded: tuple[DType, ...] = ()  # the type that each reduction is written in, unless all have their own
 
     @staticmethod
     def of(
@@ -116,7 +118,8 @@ class Formula:
 
     def results_for(self, whole: Shape) -> list[tuple[Shape, DType]]:
         shape = self.shape_for(whole)
-        reduced = [(reduced_shape(shape, x.axes), reduced_type(x)) for x in self.reductions]
+        types = self.rounded or map(reduced_type, self.reductions)
+        reduced = [(reduced_shape(shape, x.axes), dtype) for x, dtype in zip(self.reductions, types, strict=True)]
         outputs = [((*shape[:-1], x.width) if x.width else shape, x.dtype) for x in self.outputs]
         if self.joins:
             outputs[:2] = [((*shape[:-1], 2 * shape[-1]), self.outputs[0].dtype)]
@@ -140,6 +143,12 @@ class Formula:
                 known[i] if i in known else graph.combined(step.name, types[i], inputs, step.dtype, step.detail)
             )
         return nodes
+
+    def rounding_to(self, types: Sequence[DType]) -> "Formula":
+        """With each reduction written in its one of `types` if that is a 16-bit float, which saves a launch."""
+        pairs = zip(self.reductions, types, strict=True)
+        rounded = tuple([x if x in _NARROW and own.dtype == dtypes.float32 else reduced_type(own) for own, x in pairs])
+        return replace(self, rounded=rounded)
 
     def also_giving(self, values: Mapping[int, DType]) -> "Formula":
         """With these values as further element-wise outputs, in these types."""

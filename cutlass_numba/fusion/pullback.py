@@ -135,6 +135,7 @@ def pullback(
     totals = _gradients(formula, reading(formula, known), seed_nodes, [x.source for x in wanted])
     tags: dict[Node | None, Seed | Made | None] = {node: Seed(i) for i, node in seed_nodes.items()} | {None: None}
     outputs, sums, found = list[tuple[Node, DType]](), list[tuple[str, Node, tuple[int, ...]]](), {}
+    summed: list[Wanted] = []
     for x in sorted(wanted, key=lambda x: (bool(x.axes), -x.dtype.itemsize)):  # the widest type serves the others
         node = totals.get(x.source)
         is_cheap_sum = x.axes and outputs  # the launch is made anyway
@@ -143,10 +144,12 @@ def pullback(
         elif x.axes:
             found[x] = Made(len(outputs) + len(sums))
             sums.append(("sum", graph.cast("convert", node, widened(node.dtype)), x.axes))
+            summed.append(x)
         else:
             found[x] = tags[node] = Made(len(outputs))
             outputs.append((node, x.dtype))
     derived, arguments = Formula.of(outputs, sums) if outputs or sums else (None, ())
+    derived = derived and derived.rounding_to([x.dtype for x in summed])
     if derived and formula.program.coarse and _may_be_coarse(derived, seeds):
         derived = replace(derived, program=replace(derived.program, coarse=True))
     return Pullback(derived, arguments, tuple([found[x] for x in wanted]))

@@ -109,6 +109,14 @@ def test_the_halves_of_a_gates_gradient_are_written_side_by_side(device):
             torch.testing.assert_close(torch.autograd.grad(cn.gemm(a, b, epilogue=epilogue).sum(), inputs), want)
 
 
+def test_a_16_bit_bias_gradient_is_summed_in_float32_and_rounded_by_the_same_launch(no_kernels):
+    x, weight, bias = (torch.ones(shape).bfloat16().requires_grad_() for shape in ((1001, 2), (4, 2), (4,)))
+    with mock.patch.object(operator, "launch", side_effect=operator.launch) as launch:
+        cn.torch.linear(x, weight, bias, epilogue=torch.relu).sum().backward()
+    recipe, values, _ = launch.call_args_list[1].args
+    assert recipe.results(values)[-1] == ((1, 4), cn.bfloat16) and bias.grad.tolist() == [1000] * 4
+
+
 def saved_by(function):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):

@@ -56,6 +56,8 @@ class Epilogue:
         is_narrow = all(is_float(type_of(x)) and type_of(x).itemsize <= 2 for x in results)
         program = replace(stated.program, coarse=is_narrow and not self._exact)
         stated = replace(stated, program=program, element_type=widened(self._dtype))
+        means = [x for x in self.reductions if self.region.reductions[x].name == "mean"]  # still to be divided
+        stated = stated.rounding_to([widened(type_of(x)) if x in means else type_of(x) for x in self.reductions])
         settings = Settings(self._dtype, math=self.region.product.math)
         return Recipe(settings, stated, x_dtype=widened(self._dtype), product_dtype=self._dtype)
 
