@@ -68,6 +68,8 @@ class Timings:
         self.losses = self.logs - np.minimum.reduceat(self.logs, self.starts)[self.race]
         self.weights = np.maximum(np.exp(-4 * self.losses), 0.03)  # slow tilings need only be known as slow
         self.groups = np.array([rows[0]["group"] for rows, _ in races])
+        _, group, sizes = np.unique(self.groups, return_inverse=True, return_counts=True)
+        self.race_weights = sizes[group] ** -0.5
         self.cublas = np.array([float(rows[-1]["us"]) for rows, _ in races])
 
     def estimates(self, logs_of_rates):
@@ -76,17 +78,17 @@ class Timings:
         return np.log((cycles + LAUNCH_CYCLES) / CYCLES_PER_MICROSECOND)
 
     def errors(self, estimates):
-        """Mostly within each race, as the GPU's clock differs between them."""
+        """Mostly within each race, as the GPU's clock differs between them. A slow tiling must not look fast."""
         errors = estimates - self.logs
         means = np.bincount(self.race, errors * self.weights) / np.bincount(self.race, self.weights)
-        return (errors - 0.6 * means[self.race]) * np.sqrt(self.weights)
+        errors -= 0.6 * means[self.race]
+        return errors * np.sqrt(np.where(errors < 0, 1, self.weights))
 
     def expected_loss(self, estimates):
         """Of a choice among the tilings within a percent or two of the best estimate. Large losses weigh more."""
         odds = np.exp((np.minimum.reduceat(estimates, self.starts)[self.race] - estimates) / 0.015)
-        return np.mean(
-            np.bincount(self.race, odds * self.losses * (1 + 8 * self.losses)) / np.bincount(self.race, odds)
-        )
+        losses = np.bincount(self.race, odds * self.losses * (1 + 8 * self.losses)) / np.bincount(self.race, odds)
+        return np.average(losses, weights=self.race_weights)
 
     def report(self, title, logs_of_rates):
         chosen = np.lexsort((self.estimates(logs_of_rates), self.race))[self.starts]
@@ -103,7 +105,7 @@ def fit(timings, start):
 
     def loss(x):
         estimates = timings.estimates(x)
-        return timings.expected_loss(estimates) + 4 * special.pseudo_huber(0.04, timings.errors(estimates)).mean()
+        return timings.expected_loss(estimates) + 12 * special.pseudo_huber(0.04, timings.errors(estimates)).mean()
 
     close = optimize.least_squares(residuals, start, loss="soft_l1", f_scale=0.04, max_nfev=30).x
     return optimize.minimize(lambda x: 100 * loss(x) + 0.03 * np.sum((x - close) ** 2), close, tol=1e-2).x

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cutlass_numba.arch.wgmma import WGMMA_M
 from cutlass_numba.device.problem import LINE_BYTES, Alignments, Extent
 from cutlass_numba.epilogue.staged import SLAB_COLUMNS
 
@@ -16,52 +17,51 @@ class Rates(NamedTuple):
     """Bytes are for each cycle and multiprocessor, times are in cycles, and the rest are shares of something."""
 
     # One tile of K
-    multiply: float = 0.73  # of its cycles, on an idle GPU
-    throttle: float = 0.28  # of them again, when every multiprocessor's `wgmma` draws power
-    shared_line: float = 0.59  # for each line of 128 bytes that is written to shared memory, or that `wgmma` reads
-    request: float = 1.36  # for each line that a block asks for
-    absent_line: float = 1.16  # more, if that lies outside the operand
-    l2_bytes: float = 40.5  # from the L2 cache, which limits nothing until over half the multiprocessors ask
-    hot_traffic: float = 0.62  # that is left of the smaller operand's, whose lines neighbours ask for at the same time
-    hot_multicast: float = 0.16  # of that operand's, when four blocks share a load. Two gain nothing more
-    latency: float = 909.0  # of a load, which the stages in flight divide
-    sharer_latency: float = 104.0  # more, for each other block that must free a stage
-    held_stages: float = 2.28  # that are being multiplied, and so are not in flight
-    step: float = 99.8  # the least that it takes
+    multiply: float = 0.87  # of its cycles, on an idle GPU
+    throttle: float = 0.16  # of them again, when every multiprocessor's `wgmma` draws power
+    shared_line: float = 0.61  # for each line of 128 bytes that is written to shared memory, or that `wgmma` reads
+    request: float = 0.43  # for each line that a block asks for
+    absent_line: float = 1.92  # for each that lies outside the operand, and that TMA fills with zeros
+    absent_traffic: float = 3.27  # of such a line on its way, beside a real one
+    l2_bytes: float = 42.0  # from the L2 cache, which limits nothing until over half the multiprocessors ask
+    hot_traffic: float = 0.59  # that is left of the smaller operand's, whose lines neighbours ask for at the same time
+    hot_multicast: float = 0.15  # of that operand's, when four blocks share a load. Two gain nothing more
+    latency: float = 1390.0  # of a load, which the stages in flight divide
+    sharer_latency: float = 85.3  # more, for each other block that must free a stage
+    held_stages: float = 1.41  # that are being multiplied, and so are not in flight
+    step: float = 157.0  # the least that it takes
     # Lines that start in the middle of the L2 cache's: the traffic that they add
-    split_line: float = 0.24
-    split_sector: float = 0.66
-    split_request: float = 3.78  # how much more that weighs on the requests
-    split_output_line: float = 0.62
-    split_output_sector: float = 2.68
+    split_line: float = 0.2
+    split_sector: float = 0.81
+    split_request: float = 10.5  # how much more that weighs on the requests
+    split_output_line: float = 0.34
+    split_output_sector: float = 3.25
     # Device memory
-    memory_bytes: float = 17.4
-    reread: float = 0.3  # of an operand whose tiles several clusters ask for
-    few_slices: float = 0.032  # more of its time, if slices of K leave half the multiprocessors idle
-    early_store: float = 0.94  # of the result, whose stores compete with later tiles' loads
+    memory_bytes: float = 13.7
+    reread: float = 0.15  # of an operand whose tiles several clusters ask for
+    few_slices: float = 0.063  # more of its time, if slices of K leave half the multiprocessors idle
+    early_store: float = 0.88  # of the result, whose stores compete with later tiles' loads
+    late_start: float = 295.0  # if a block has no room beside one of the last kernel's, and must wait for it to leave
+    uneven: float = 0.14  # more of its time, if such blocks fill just over half the GPU, as they land unevenly
     # The epilogue
-    store_bytes: float = 13.0  # into shared memory, for TMA
-    transposed_store_bytes: float = 10.0
-    narrow_slab: float = 0.17  # for each slab more that 64 columns take
-    transposed_narrow_slab: float = 0.014
-    drain_bytes: float = 107.0  # from there to the L2 cache
-    transposed_drain_bytes: float = 66.4
-    partial_drain_bytes: float = 18.9
-    staged_element: float = 0.49  # for each element that leaves through `Epilogue`
-    exposed: float = 0.48  # of it, where another warpgroup or block multiplies meanwhile
+    store_bytes: float = 17.6  # into shared memory, for TMA
+    transposed_store_bytes: float = 13.6
+    narrow_slab: float = 0.19  # for each slab more that 64 columns take
+    transposed_narrow_slab: float = 0.024
+    drain_bytes: float = 64.3  # from there to the L2 cache
+    transposed_drain_bytes: float = 37.6
+    partial_drain_bytes: float = 17.2
+    staged_element: float = 0.65  # for each element that leaves through `Epilogue`
+    exposed: float = 0.34  # of it, where another warpgroup or block multiplies meanwhile
     # The launch
-    last_wave: float = 0.19  # of its idle part, which the blocks that are left gain
-    crowding: float = 0.21  # in one wave, if two blocks may land on one multiprocessor
-    uneven: float = (
-        0.14  # more of device memory's time, if blocks wait for the last kernel's to leave and land unevenly
-    )
-    uneven_start: float = 144.0
-    multicast: float = 880.0  # to set up a cluster that shares loads
-    cluster_sum: float = 3420.0  # to meet within a cluster
-    cluster_element: float = 0.33  # for each element that is added up there
-    second_launch: float = 1430.0
-    partial_bytes: float = 20.7  # that it reads
-    each_slice: float = 84.1  # that it adds
+    last_wave: float = 0.18  # of its idle part, which the blocks that are left gain
+    crowding: float = 2.07  # times the multiplying again, in one wave, if blocks may pile up on one multiprocessor
+    multicast: float = 710.0  # to set up a cluster that shares loads
+    cluster_sum: float = 2260.0  # to meet within a cluster
+    cluster_element: float = 0.41  # for each element that is added up there
+    second_launch: float = 768.0
+    partial_bytes: float = 19.0  # that it reads
+    each_slice: float = 83.2  # that it adds
     # Loads by the threads that multiply, which are not fitted with the rest
     copied_byte: float = 0.008  # for each that they copy
     prologue_step: float = 200.0  # for each tile of K, where a warpgroup runs one
@@ -121,7 +121,8 @@ def usable_multiprocessors(multiprocessors: int, cluster_blocks: Any) -> Any:
 
 def _joined(*limits: Any) -> Any:
     """A little over the greatest, for limits that partly hide each other."""
-    return np.sqrt(np.sqrt(sum([np.square(x * x) for x in limits])))
+    first, *others = [np.square(x * x) for x in limits]
+    return np.sqrt(np.sqrt(sum(others, first)))
 
 
 def _misfit(alignment: Any, of_a_line: float, of_a_sector: float) -> Any:
@@ -133,22 +134,37 @@ class _Operand:
 
     def __init__(self, x: Figures, is_kernels_a: Any, rates: Rates) -> None:
         def own(if_a: Any, if_b: Any) -> Any:
-            return np.where(is_kernels_a, if_a, if_b).astype(x.m.dtype)
+            return np.where(is_kernels_a, if_a, if_b)
 
-        side, sharers, self.element_bytes = own(x.m, x.n), own(x.across, x.down), own(x.bytes_a, x.bytes_b)
-        lines = side * self.element_bytes * x.k / LINE_BYTES
+        side, sharers, element_bytes = own(x.m, x.n), own(x.across, x.down), own(x.bytes_a, x.bytes_b)
+        tile_bytes = side * x.k * element_bytes
         self.span = side * own(x.down, x.across)  # of a cluster
         self.share = side / sharers  # that one block loads
-        self.request_cycles = lines / sharers * rates.request
-        l2_cycles = lines * LINE_BYTES / rates.l2_bytes
-        self.cold_cycles = l2_cycles / sharers
-        self.hot_cycles = np.where(sharers > 2, l2_cycles * rates.hot_multicast, l2_cycles * rates.hot_traffic)
-        self.reread = rates.reread * self.element_bytes
+        self.request_cycles = tile_bytes / LINE_BYTES / sharers * rates.request
+        alone = tile_bytes / rates.l2_bytes
+        self.cold_cycles = alone / sharers
+        self.hot_cycles = np.where(sharers > 2, alone * rates.hot_multicast, alone * rates.hot_traffic)
+        self.absent_cycles = self.cold_cycles * rates.absent_traffic
+        self.element_bytes, self.reread_bytes = element_bytes, element_bytes * rates.reread
         self.moved_bytes = 2 * own(x.repacked_bytes_a, x.repacked_bytes_b)  # by a repack
 
     def l2_cycles(self, share_of_lines: Any, traffic: Any) -> Any:
         """The larger its share of both operands' lines, the fewer blocks want each tile."""
         return self.cold_cycles * (share_of_lines * traffic) + self.hot_cycles * ((1 - share_of_lines) * traffic)
+
+
+class _Spread(NamedTuple):
+    """How a problem's tiles lie on the GPU."""
+
+    rows: Any  # of clusters
+    columns: Any
+    filled_a: Any  # the share of the tiles' lines that lie within the operand
+    filled_b: Any
+    exact_waves: Any
+    waves: Any
+    is_one_wave: Any
+    load: Any  # the share of the multiprocessors that work
+    is_crowded: Any  # that is over half, so the next kernel's blocks cannot all be waiting on the others
 
 
 class Model:
@@ -157,73 +173,96 @@ class Model:
     def __init__(self, x: Figures, multiprocessors: int, rates: Rates = RATES) -> None:
         self.x, self.multiprocessors, self.rates = x, multiprocessors, rates
         self.a, self.b = _Operand(x, x.is_swapped == 0, rates), _Operand(x, x.is_swapped, rates)
-        self.cluster_blocks, sharers = x.down * x.across * x.deep, x.down * x.across
+        sharers = x.down * x.across
+        self.cluster_blocks, self.cluster_k = sharers * x.deep, x.k * x.deep
         self.slots = usable_multiprocessors(multiprocessors, self.cluster_blocks)
-        self.multiply, self.throttle = np.where(x.is_wgmma, rates.multiply, 1), x.is_wgmma * rates.throttle
-        read_lines = x.is_wgmma * x.m * (x.n + 64) / 64  # each `wgmma` reads its 64 rows of A, and all of B
-        self.shared = rates.shared_line * (read_lines + x.m + x.n) * x.k * np.maximum(x.bytes_a, x.bytes_b) / LINE_BYTES
+        self.blocks_each = np.maximum(x.resident, 1 + x.is_roomy)
+        is_alone = self.blocks_each == 1
+        self.uneven, self.late_start = is_alone * rates.uneven, is_alone * rates.late_start
+
+        self.busy_alone = x.busy_alone * (1 + rates.crowding * x.is_roomy)
+        self.multiply, self.throttle = 1 + x.is_wgmma * (rates.multiply - 1), x.is_wgmma * rates.throttle
+        read_lines = x.is_wgmma * x.m * (x.n + WGMMA_M) / WGMMA_M  # each instruction reads its rows of A, and all of B
+        line_bytes = x.k * np.maximum(x.bytes_a, x.bytes_b)
+        shared = rates.shared_line * (read_lines + x.m + x.n) * line_bytes / LINE_BYTES
+        self.least_step = _joined(shared, rates.step)
         in_flight = np.maximum(x.stages - rates.held_stages, 1)
-        ring = (rates.latency + rates.sharer_latency * (sharers - 1)) / in_flight
-        self.latency, self.blocks_each = np.maximum(x.latency, ring), np.maximum(x.resident, 1 + x.is_roomy)
-        self.store, self.drain = self._epilogue()
-        self.is_hidden = (x.takes_turns > 0) | (self.blocks_each > 1)
-        self.exposed_store = self.store * np.where(self.is_hidden, rates.exposed, 1)
-        self.crowding = 1 + rates.crowding * x.is_roomy
-        self.lands_unevenly = self.blocks_each == 1
-        repacks = 1 * (x.repacked_bytes_a > 0) + (x.repacked_bytes_b > 0)
-        self.fixed = self.store + rates.multicast * (sharers > 1) + rates.second_launch * (x.is_split + repacks)
+        self.latency = np.maximum(x.latency, (rates.latency + rates.sharer_latency * (sharers - 1)) / in_flight)
+
+        store, self.drain = self._epilogue()
+        self.exposed_store = np.where(x.takes_turns < is_alone, store, store * rates.exposed)
+        self.last_wave = x.is_wgmma * rates.last_wave
+        self.set_up = np.minimum(sharers - 1, 1) * rates.multicast
+        launches = x.is_split + (x.repacked_bytes_a > 0) + (x.repacked_bytes_b > 0)
+        self.fixed = store + rates.second_launch * launches
 
     def _epilogue(self) -> tuple[Any, Any]:
         """The cycles for which one tile's holds its warps, and those that TMA then takes when all blocks store."""
         x, rates = self.x, self.rates
         tile_bytes = x.m * x.n * x.stored_bytes
-        slabs = SLAB_COLUMNS / np.gcd(x.n.astype(int), SLAB_COLUMNS)
-        upright = (1 + rates.narrow_slab * (slabs - 1)) / rates.store_bytes
-        transposed = (1 + rates.transposed_narrow_slab * (slabs - 1)) / rates.transposed_store_bytes
+        more_slabs = SLAB_COLUMNS / np.gcd(x.n.astype(int), SLAB_COLUMNS) - 1
+        upright = (1 + rates.narrow_slab * more_slabs) / rates.store_bytes
+        transposed = (1 + rates.transposed_narrow_slab * more_slabs) / rates.transposed_store_bytes
         store = tile_bytes * np.where(x.is_transposed, transposed, upright)
         store = np.where(x.leaves_in_bulk, store, x.m * x.n * rates.staged_element)
         store = np.where(x.deep > 1, rates.cluster_sum + x.m * x.n * rates.cluster_element, store)
-        drain_bytes = np.where(x.is_transposed, rates.transposed_drain_bytes, rates.drain_bytes)
-        drain_bytes = np.where(x.is_split, rates.partial_drain_bytes, drain_bytes)
-        return store, tile_bytes / drain_bytes * (x.deep == 1)
+        drain = np.where(x.is_transposed, tile_bytes / rates.transposed_drain_bytes, tile_bytes / rates.drain_bytes)
+        drain = np.where(x.is_split, tile_bytes / rates.partial_drain_bytes, drain)
+        return store, drain * (x.deep == 1)
+
+    def _spread(self, extent: Extent, split_k: Any) -> _Spread:
+        exact_rows, exact_columns = extent.m / self.a.span, extent.n / self.b.span
+        rows, columns = np.ceil(exact_rows), np.ceil(exact_columns)
+        blocks = rows * columns * split_k * self.cluster_blocks * extent.batch
+        exact_waves, load = blocks / self.slots, np.minimum(blocks, self.slots) / self.multiprocessors
+        filled = exact_rows / rows, exact_columns / columns
+        return _Spread(rows, columns, *filled, exact_waves, np.ceil(exact_waves), exact_waves <= 1, load, load > 0.5)
+
+    def _step(self, extent: Extent, alignments: Alignments, spread: _Spread) -> Any:
+        """The cycles of one tile of K."""
+        a, b, rates, (_, m, n, _) = self.a, self.b, self.rates, extent
+        skew_a, skew_b = [_misfit(own, rates.split_line, rates.split_sector) for own in alignments[:2]]
+        requests = a.request_cycles * (1 + rates.split_request * skew_a)
+        requests = requests + b.request_cycles * (1 + rates.split_request * skew_b)
+        lines = a.l2_cycles(m / (m + n), 1 + skew_a) * spread.filled_a
+        lines = lines + b.l2_cycles(n / (m + n), 1 + skew_b) * spread.filled_b
+        zeros = a.absent_cycles * (1 - spread.filled_a) + b.absent_cycles * (1 - spread.filled_b)
+        at_the_edge = np.minimum(a.share, spread.rows * a.span - m) + np.minimum(b.share, spread.columns * b.span - n)
+        return _joined(
+            np.where(spread.is_one_wave, self.busy_alone, self.x.busy) * (self.multiply + self.throttle * spread.load),
+            requests,
+            (lines * spread.is_crowded + zeros) * np.sqrt(spread.load),
+            at_the_edge * spread.is_one_wave * rates.absent_line,
+            self.latency / np.minimum(self.blocks_each, spread.waves),
+            self.least_step,
+        )
+
+    def _memory(self, extent: Extent, spread: _Spread) -> Any:
+        """The cycles for which device memory is busy."""
+        x, a, b, rates, (batch, m, n, k) = self.x, self.a, self.b, self.rates, extent
+        per_byte = batch / (rates.memory_bytes * self.multiprocessors)
+        read = (a.element_bytes + a.reread_bytes * (spread.columns > 1)) * (m * k * per_byte)
+        read = read + (b.element_bytes + b.reread_bytes * (spread.rows > 1)) * (n * k * per_byte)
+        written = (1 - 1 / spread.waves) * x.stored_bytes * (m * n * per_byte * rates.early_store)
+        slowness = np.where(
+            spread.is_crowded,
+            self.uneven * (spread.load < _MOST_OF_THE_GPU),
+            x.is_split * rates.few_slices,
+        )
+        return (read + written) * (1 + slowness) + self.late_start
 
     def cycles(self, extent: Extent, alignments: Alignments, split_k: Any) -> Any:
         """Those of a whole call, less what is the same for every tiling."""
-        x, a, b, rates, (batch, m, n, k) = self.x, self.a, self.b, self.rates, extent
-        rows, columns = np.ceil(m / a.span), np.ceil(n / b.span)
-        blocks = rows * columns * (batch * split_k * self.cluster_blocks)
-        waves = np.ceil(blocks / self.slots)
-        is_one_wave, load = waves == 1, np.minimum(blocks, self.slots) / self.multiprocessors
-        is_crowded = load > 0.5
-        filled_a, filled_b = m / (rows * a.span), n / (columns * b.span)
+        x, rates, (batch, m, n, k) = self.x, self.rates, extent
+        spread = self._spread(extent, split_k)
+        main_loop = np.ceil(k / (self.cluster_k * split_k)) * self._step(extent, alignments, spread)
+        skew = _misfit(alignments.output, rates.split_output_line, rates.split_output_sector)
+        drain = self.drain * spread.filled_a * spread.filled_b * spread.load * (1 + skew - skew * x.is_split)
+        later_waves = (spread.waves - 1 - (spread.waves - spread.exact_waves) * self.last_wave) * ~spread.is_one_wave
+        body = self.set_up + main_loop + later_waves * _joined(main_loop + self.exposed_store, drain)
 
-        skew_a, skew_b = [_misfit(own, rates.split_line, rates.split_sector) for own in alignments[:2]]
-        absent = np.minimum(a.share, rows * a.span - m) + np.minimum(b.share, columns * b.span - n)
-        requests = a.request_cycles * (1 + rates.split_request * skew_a)
-        requests = requests + b.request_cycles * (1 + rates.split_request * skew_b)
-        l2 = a.l2_cycles(m / (m + n), 1 + skew_a) * filled_a + b.l2_cycles(n / (m + n), 1 + skew_b) * filled_b
-        step = _joined(
-            np.where(is_one_wave, x.busy_alone, x.busy) * (self.multiply + self.throttle * load),
-            self.shared,
-            requests + absent * is_one_wave * rates.absent_line,
-            l2 * np.sqrt(load) * is_crowded,
-            self.latency / np.minimum(self.blocks_each, waves),
-            rates.step,
-        )
-
-        main_loop = np.ceil(k / (x.k * x.deep * split_k)) * step
-        output_skew = _misfit(alignments.output, rates.split_output_line, rates.split_output_sector)
-        drain = self.drain * filled_a * filled_b * load * (1 + output_skew * (x.is_split == 0))
-        later_waves = waves - 1 - (waves - blocks / self.slots) * self.throttle * (rates.last_wave / rates.throttle)
-        later = later_waves * _joined(main_loop + self.exposed_store, drain)
-        body = np.where(is_one_wave, main_loop * self.crowding, main_loop + later)
-
-        per_byte = batch / (rates.memory_bytes * self.multiprocessors)
-        read = m * (a.element_bytes + a.reread * (columns > 1)) + n * (b.element_bytes + b.reread * (rows > 1))
-        memory = (read * k + (1 - 1 / waves) * x.stored_bytes * (m * n * rates.early_store)) * per_byte
-        is_uneven = self.lands_unevenly & is_crowded & (load < _MOST_OF_THE_GPU)
-        memory = memory * (1 + is_uneven * rates.uneven + x.is_split * ~is_crowded * rates.few_slices)
-        repacking = (m * a.moved_bytes + n * b.moved_bytes) * (k * per_byte)
+        per_element = batch * k / (rates.memory_bytes * self.multiprocessors)
+        repacking = self.a.moved_bytes * (m * per_element) + self.b.moved_bytes * (n * per_element)
         each_slice = x.stored_bytes * (batch * m * n / (rates.partial_bytes * self.multiprocessors)) + rates.each_slice
-        extra = self.fixed + drain + repacking + is_uneven * rates.uneven_start + x.is_split * split_k * each_slice
-        return _joined(body, memory) + extra
+        others = repacking + x.is_split * split_k * each_slice
+        return _joined(body, self._memory(extent, spread)) + self.fixed + drain + others

@@ -128,9 +128,9 @@ class Table:
         if given.split_k is None and given.split_k_mode != "stream_k":
             self.columns += [(x, share) for x in tilings if _may_split(x, given) for share in SPLIT_SHARES]
         rows = [_figures(tiling, share > 0 or (given.split_k or 1) > 1) for tiling, share in self.columns]
-        x = Figures(*np.array(rows, np.float32).T.copy())
+        x = Figures(*np.array(rows, float).T.copy())
         self.model = Model(x, machine.multiprocessors)
-        self.shares = np.array([share for _, share in self.columns], np.float32)
+        self.shares = np.array([share for _, share in self.columns])
         self.resident_clusters = self.model.slots / self.model.cluster_blocks * x.resident
         self.least_slice_k = LEAST_K_TILES * x.k * x.deep
         # A cluster is not set to divide a K that leaves its blocks fewer than two tiles each.

@@ -26,14 +26,24 @@ _BY_8 = [(m, n) for m in (128, 192, 256) for n in range(72, 176, 16)]  # where 8
 _SHARING_CLUSTERS = (1, 1, 1), (2, 1, 1), (1, 2, 1), (2, 2, 1), (4, 1, 1), (1, 4, 1)
 _SWIZZLE_LINES = 8  # the least that one block can load for the others
 _LEAST_SHARED_STAGES = 5  # with which a block may share a multiprocessor
+_WIDEST_PROMOTED = 176
 _TURNS_BYTES = 16384  # in which two warpgroups that take turns stage their results
 
 
+def _promotes(form: Form) -> bool:
+    return form.arithmetic.a in FLOAT8 and form.arithmetic.math != "fast_accum"
+
+
+def _gathers_a(form: Form) -> bool:
+    """Whether a float32 A passes through registers, as `wgmma` cannot read it by columns."""
+    return form.bits == 32 and not form.k_major[0]
+
+
 def _suits_turns(form: Form, threadblock: Shape) -> bool:
-    """Whether one warpgroup can hold the tile in one set of registers, and keep the tensor cores busy with it."""
+    """Whether one warpgroup can hold the tile, and keep the tensor cores busy with no other to fill its gaps."""
     m, n, _ = threadblock
-    has_second_set = form.scale_k or (form.arithmetic.a in FLOAT8 and form.arithmetic.math != "fast_accum")
-    return not (form.has_prologue or has_second_set) and m <= 128 and 64 * 128 <= m * n <= 128 * 192
+    has_gaps = form.has_prologue or form.scale_k or _promotes(form) or _gathers_a(form)
+    return not has_gaps and m <= 128 and 64 * 128 <= m * n <= 128 * 192
 
 
 def _roles(hierarchy: Hierarchy, trades_registers: bool) -> WarpSpecialized:
@@ -53,6 +63,15 @@ class WgmmaTma(Wgmma):
 
     def can_load(self, form: Form, tile: Tile) -> bool:
         return True
+
+    def tiles_for(self, form: Form, given: GemmConfig, machine: Machine) -> list[Tile]:
+        """Work between one tile of K and the next needs registers, and a warpgroup with one instruction's rows."""
+        tiles = super().tiles_for(form, given, machine)
+        if given.instruction is not None or form.scale_k or form.has_prologue:
+            return tiles
+        if _gathers_a(form):
+            return [(m, n) for m, n in tiles if m <= 128]
+        return [(m, n) for m, n in tiles if n <= _WIDEST_PROMOTED or not _promotes(form)]
 
     def may_swap(self, form: Form, is_thin: bool) -> bool:
         """M comes in steps of 64 and N in steps of 16, so the other order may fit the sizes better."""
