@@ -46,7 +46,7 @@ BY_NAME = {dtype.name: dtype for dtype in (boolean, *SIGNED, *UNSIGNED, *FLOATS,
 
 # Printing a dtype to find its name is slow, and the host asks often.
 _BY_IDENTITY = {id(key): dtype for dtype in BY_NAME.values() for key in (dtype, dtype.type)}
-_BITS = {dtype: SUB_BYTE.get(dtype, 8 * dtype.itemsize) for dtype in BY_NAME.values()}
+BITS = {dtype: SUB_BYTE.get(dtype, 8 * dtype.itemsize) for dtype in BY_NAME.values()}
 
 _PTX_NAMES = {
     uint1: "b1",
@@ -75,7 +75,7 @@ def as_dtype(value: Any) -> DType:
 
 def sizeof_bits(dtype: Any) -> int:
     """The bits that one element takes in packed storage."""
-    return _BITS[as_dtype(dtype)]
+    return BITS[as_dtype(dtype)]
 
 
 def is_integer(dtype: DType) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from math import gcd
 from typing import Any, NamedTuple
 
-from cutlass_numba.dtypes import DType, sizeof_bits
+from cutlass_numba.dtypes import BITS, DType
 from cutlass_numba.runtime import ACCESS_ALIGNMENT, Array
 
 Shape = tuple[int, ...]
@@ -83,7 +83,7 @@ class View(NamedTuple):
 
     @property
     def bits(self) -> int:
-        return sizeof_bits(self.dtype)
+        return BITS[self.dtype]
 
     @property
     def steps(self) -> tuple[int, ...]:
@@ -180,7 +180,7 @@ class Scalar(NamedTuple):
 
 def spacing(dtype: DType) -> int:
     """How many elements' room one takes in a plain array, which gives each at least a byte."""
-    return 8 * dtype.itemsize // sizeof_bits(dtype)
+    return 8 * dtype.itemsize // BITS[dtype]
 
 
 def with_views(inputs: tuple[Any, ...], change: Callable[[View], View]) -> tuple[Any, ...]:

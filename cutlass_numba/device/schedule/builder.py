@@ -99,12 +99,9 @@ class Builder:
         """Whether one wave of blocks reads operands that are too large to stay in the L2 cache for a later call."""
         problem, (m, n, _) = self.problem, self.hierarchy.config.threadblock
         rows, columns = (problem.n, problem.m) if self.swaps else (problem.m, problem.n)
-        is_one_wave = (
-            prod(problem.batch) * ceil_div(rows, m) * ceil_div(columns, n) <= self.draft.backend.multiprocessors
-        )
-        return (
-            is_one_wave and (problem.m * problem.a.bits + problem.n * problem.b.bits) * problem.k > 8 * STREAMED_BYTES
-        )
+        tiles = prod(problem.batch) * ceil_div(rows, m) * ceil_div(columns, n)
+        operand_bytes = (problem.m * problem.a.bits + problem.n * problem.b.bits) * problem.k // 8
+        return tiles <= self.draft.backend.multiprocessors and operand_bytes > STREAMED_BYTES
 
     def _writable(self, problem: Problem, output: View) -> View:
         """The output, unless it is packed or would overwrite an input. Then a stand-in, which is copied to it."""

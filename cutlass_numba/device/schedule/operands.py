@@ -30,7 +30,7 @@ from cutlass_numba.transform.tma_loader import TmaLoader, TmaTensor, Transformed
 
 MAX_TMA_STRIDE_BYTES = 2**40
 _BY_SIZE = {1: dtypes.uint8, 2: dtypes.uint16, 4: dtypes.uint32, 8: dtypes.uint64}  # TMA only moves the bits
-_for_weights = functools.lru_cache(maxsize=256)  # which stay as they are when M changes
+_kept = functools.lru_cache(maxsize=256)  # for what stays as it is when M changes
 
 
 @functools.lru_cache(maxsize=1024)
@@ -58,9 +58,13 @@ def _batch_axis(view: View, shape: Shape) -> tuple[int, int, list[int]]:
     return 1 + sum(step * (n - 1) for step, n in zip(steps, shape[:-2], strict=True)), unit, steps
 
 
-@_for_weights
 def obstacle(view: View, shape: Shape, loader: Any = None) -> str | None:
     """Why `loader`, by default TMA, cannot move lines along the last axis 16 bytes at a time, if it cannot."""
+    return _obstacle(view, (*shape[:-2], min(shape[-2], 2), shape[-1]), loader)  # more lines than two change nothing
+
+
+@_kept
+def _obstacle(view: View, shape: Shape, loader: Any) -> str | None:
     by_tma = loader is None or isinstance(loader, TmaLoader)
     looks_up = view.line_gather and not by_tma and loader.k_major
     *others, group = (None,) if looks_up else view.groups or (None,)
@@ -88,6 +92,7 @@ def pointer(view: View | Scalar, dtype: DType | None = None) -> Pointer:
     return Pointer(view.dtype if dtype is None else dtype, Parameter(dtypes.int64, Slot(view.slot, offset_bytes)))
 
 
+@_kept
 def scalar_argument(scalar: Scalar) -> Any:
     if scalar.stride is not None:
         return Table(pointer(scalar), 1 if scalar.stride == 1 else int64(scalar.stride))
@@ -171,7 +176,7 @@ def scales_argument(view: View | None, shape: Shape, tile: tuple[int, int], vari
     return Scales(view and _in_spans(view, shape, depth, depth), extent, is_uniform, varies)
 
 
-@_for_weights
+@_kept
 def tma_argument(
     view: View,
     shape: Shape,

@@ -119,7 +119,7 @@ def _encoder(dtype: DType) -> Callable[[Any], bytes]:
     return encode
 
 
-_ENCODERS = {dtype: _encoder(dtype) for dtype in dtypes.BY_NAME.values()}
+_ENCODERS = {dtype: _encoder(dtype) for dtype in dtypes.BY_NAME.values() if dtype not in dtypes.REAL_PART}
 
 
 def _complex_parts(dtype: DType, value: Any) -> list[Scalar]:
@@ -134,10 +134,10 @@ def flatten(arguments: tuple[Any, ...]) -> list[Scalar | TensorMap]:
         value = leaf.value
         if value is None:
             raise ConfigError(f"kernel parameter {position}, {leaf}, has no value; give it a number or a Slot")
-        if isinstance(leaf, Parameter) and leaf.dtype in dtypes.REAL_PART:
-            flat += _complex_parts(leaf.dtype, value)
+        if type(leaf) is Parameter and (encode := _ENCODERS.get(leaf.dtype)):
+            flat.append(Scalar(leaf.dtype, value, encode))
         elif isinstance(leaf, Parameter):
-            flat.append(Scalar(leaf.dtype, value, _ENCODERS[leaf.dtype]))
+            flat += _complex_parts(leaf.dtype, value)
         elif isinstance(leaf, ArrayParameter):
             size = math.prod(value.shape) if value.size is None else value.size
             for word in 0, 0, size, leaf.dtype.itemsize, value.address, *value.shape, *value.strides_bytes:
