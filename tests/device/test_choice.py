@@ -1,5 +1,6 @@
 """The search and the cost model, for an H100. Nothing is compiled but where a test runs its choice."""
 
+from itertools import islice
 from math import ceil
 
 import numpy as np
@@ -9,7 +10,9 @@ from support.arrays import small_integers
 import cutlass_numba as cn
 from cutlass_numba.device import config as config_module
 from cutlass_numba.device.choice import FAMILIES, Machine, choose, family, hierarchies
-from cutlass_numba.device.problem import Arithmetic, Extent, Form
+from cutlass_numba.device.planner import Planner
+from cutlass_numba.device.problem import NOTHING_FUSED, Alignments, Arithmetic, Extent, Form, Settings, lower
+from cutlass_numba.runtime.backends.offline import OfflineBackend, placeholder
 from cutlass_numba.target import HOPPER, TARGETS
 
 H100 = Machine(HOPPER, HOPPER.shared_bytes, 132)
@@ -112,3 +115,42 @@ def test_a_tile_is_refused_just_where_the_assembler_would_refuse_it():
 def test_the_widest_tile_that_is_accepted_assembles(rows, prologue):
     widths = range(256, 0, -8)
     assert any(assembles_or_is_refused((rows, n, 64), (64, n, 64), prologue_a=prologue) for n in widths)
+
+
+def test_rows_that_start_inside_the_caches_lines_get_more_multicast():
+    def sharers(alignments):
+        config = next(hierarchies(BF16, Extent(1, 3000, 3000, 4096), cn.GemmConfig(), H100, alignments)).config
+        return config.cluster[0] * config.cluster[1]
+
+    assert sharers(Alignments(16, 16)) == 4 > sharers(Alignments())
+
+
+def test_a_problem_reports_the_pitch_that_the_multiply_will_find():
+    a, b = np.ones((64, 72), np.float16), np.ones((72, 99), np.float16)[:, :96]
+    planner = Planner(Settings())
+    arguments = planner.arguments(a, b, None, 1, 1, None, NOTHING_FUSED)
+    assert lower(arguments, arguments.slots()).alignments == (16, 128, 64)  # b is repacked
+
+
+@pytest.mark.parametrize("rows", [204, 264, 320, 541, 690])
+def test_a_few_hundred_rows_are_padded_by_little(rows):
+    config = chosen(rows, 14336, 4096)
+    span = config.threadblock[config.swap_operands] * config.cluster[config.swap_operands]
+    assert ceil(rows / span) * span <= 1.13 * rows
+
+
+def test_an_epilogue_that_reads_a_matrix_is_left_the_registers_for_it():
+    def largest(form):
+        ranked = hierarchies(form, Extent(1, 8192, 3072, 768), cn.GemmConfig(), H100)
+        return max(x.config.warp[0] * x.config.warp[1] for x in islice(ranked, 40))
+
+    assert largest(BF16._replace(is_light=False)) <= 128 * 128 < largest(BF16)
+
+
+@pytest.mark.parametrize(("n", "k", "is_streamed"), [(4096, 4096, True), (4096, 1024, False), (65536, 4096, False)])
+def test_only_what_is_too_large_to_stay_and_is_read_in_one_wave_is_evicted_first(n, k, is_streamed):
+    a, b = placeholder((16, k), (k, 1), np.float16, "a", 1 << 44), placeholder((k, n), (1, k), np.float16, "b", 2 << 44)
+    backend, seen = OfflineBackend("H100", HOPPER, 132, 50 << 20), []
+    backend.kernel, backend.prepare = lambda template, arguments: seen.append(arguments), lambda *_: None
+    cn.plan(a, b, backend=backend, config=cn.GemmConfig(threadblock=(64, 16, 64), swap_operands=True, split_k=1))
+    assert [x.evicts_first.value for x in seen[0][:2]] == [is_streamed] * 2

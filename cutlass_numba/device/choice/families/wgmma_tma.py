@@ -26,7 +26,6 @@ _BY_8 = [(m, n) for m in (128, 192, 256) for n in range(72, 176, 16)]  # where 8
 _SHARING_CLUSTERS = (1, 1, 1), (2, 1, 1), (1, 2, 1), (2, 2, 1), (4, 1, 1), (1, 4, 1)
 _SWIZZLE_LINES = 8  # the least that one block can load for the others
 _LEAST_SHARED_STAGES = 5  # with which a block may share a multiprocessor
-_WIDEST_PROMOTED = 176
 _TURNS_BYTES = 16384  # in which two warpgroups that take turns stage their results
 
 
@@ -44,6 +43,11 @@ def _suits_turns(form: Form, threadblock: Shape) -> bool:
     m, n, _ = threadblock
     has_gaps = form.has_prologue or form.scale_k or _promotes(form) or _gathers_a(form)
     return not has_gaps and m <= 128 and 64 * 128 <= m * n <= 128 * 192
+
+
+def _has_spare(form: Form, warp: Shape) -> bool:
+    """Whether a warpgroup with this tile has the registers to load ahead what its epilogue reads."""
+    return form.is_light or warp[0] * warp[1] <= 128 * 128
 
 
 def _roles(hierarchy: Hierarchy, trades_registers: bool) -> WarpSpecialized:
@@ -65,13 +69,13 @@ class WgmmaTma(Wgmma):
         return True
 
     def tiles_for(self, form: Form, given: GemmConfig, machine: Machine) -> list[Tile]:
-        """Work between one tile of K and the next needs registers, and a warpgroup with one instruction's rows."""
         tiles = super().tiles_for(form, given, machine)
-        if given.instruction is not None or form.scale_k or form.has_prologue:
+        if given.instruction is not None:
             return tiles
-        if _gathers_a(form):
-            return [(m, n) for m, n in tiles if m <= 128]
-        return [(m, n) for m, n in tiles if n <= _WIDEST_PROMOTED or not _promotes(form)]
+        tallest = 128 if _gathers_a(form) else 256  # taller ones lose a quarter of the speed
+        widest = 176 if _promotes(form) else 256  # or the second set of accumulators spills
+        fitting = [(m, n) for m, n in tiles if m <= tallest and n <= widest]
+        return [(m, n) for m, n in fitting if _has_spare(form, self.warp(form, (m, n, 0), given))]
 
     def may_swap(self, form: Form, is_thin: bool) -> bool:
         """M comes in steps of 64 and N in steps of 16, so the other order may fit the sizes better."""
@@ -96,7 +100,8 @@ class WgmmaTma(Wgmma):
 
         usual = given.warp or self.warp(form, threadblock, given)
         crews = [crew(usual, 1)]
-        if given.warp is None and usual != threadblock and _suits_turns(form, threadblock):
+        may_take_turns = _suits_turns(form, threadblock) and _has_spare(form, threadblock)
+        if may_take_turns and given.warp is None and usual != threadblock:
             crews.append(crew(threadblock, 1))
         if given.stages is None and not form.has_prologue and crew(usual, 2).stages >= _LEAST_SHARED_STAGES:
             crews.append(crew(usual, 2))
