@@ -22,12 +22,13 @@ _NIBBLE_DEPTHS = {64: 256, 192: 128, WGMMA_MAX_N: 64}
 # From timings of 4-bit codes on an H100.
 _ELEMENT_CYCLES = 0.045  # about 6 instructions for each pair, most of which issue at half the rate
 _OVERLAP = 2.2  # the power in the norm that joins the prologue's time and the tensor cores'
-_ALONE = 1.1  # with no second warpgroup to fill the gaps
+_ALONE = 1.3  # with no second warpgroup to fill the gaps
 
 
 @register
 class WgmmaMixed(WgmmaTma):
-    tiles = (*product((64, 128), (16, 32, 64)), *product((128,), range(96, 257, 32)))
+    # Widths are close together, as TMA is slow to fill lines past the end of B with zeros.
+    tiles = (*product((64, 128, 192), range(16, 65, 16)), *product((128,), range(80, WGMMA_MAX_N + 1, 16)))
     clusters = ((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 4), (1, 1, 8))
 
     def accepts(self, form: Form) -> bool:
@@ -35,8 +36,10 @@ class WgmmaMixed(WgmmaTma):
 
     def tile_k(self, form: Form, tile: Tile, machine: Machine) -> int:
         """Long tiles spread the wait at the end of each."""
+        m, n = tile
         depths = _NIBBLE_DEPTHS if form.stored[0] in dtypes.SUB_BYTE else _DEPTHS
-        return next(depth for widest, depth in depths.items() if min(tile[1], WGMMA_MAX_N) <= widest)
+        width = min(n if m <= 2 * WGMMA_M else 2 * n, WGMMA_MAX_N)  # a third warpgroup leaves each fewer registers
+        return next(depth for widest, depth in depths.items() if width <= widest)
 
     def warp(self, form: Form, threadblock: Shape, given: GemmConfig) -> Shape:
         """With few columns the prologue is most of the work, so it gets as many warpgroups as there can be."""
