@@ -43,7 +43,8 @@ def samples(rows):
     """For each timing of one problem that the search still has a tiling for: the model's inputs, and the time."""
     case = Case(rows[0] | {side: int(rows[0][side]) for side in "mnk"} | {"math": rows[0]["math"] or None}, H100)
     problem = case.problem
-    columns = columns_of(tables_for(problem.form, problem.extent, cn.GemmConfig(), case.machine)[0])
+    table = tables_for(problem.form, problem.extent, cn.GemmConfig(), case.machine)[0]
+    columns = columns_of(table)
     for row in rows:
         split_k = int(row["split_k"])
         if crews := columns.get(
@@ -51,7 +52,7 @@ def samples(rows):
         ):
             figures = min(crews, key=lambda x: abs(x.stages - int(row["stages"])))
             if abs(figures.stages - int(row["stages"])) <= 2:
-                yield figures, problem.extent, problem.alignments, split_k, float(row["us"])
+                yield figures, table.rounded(problem.extent), problem.alignments, split_k, float(row["us"])
 
 
 class Timings:

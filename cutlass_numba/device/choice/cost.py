@@ -17,51 +17,51 @@ class Rates(NamedTuple):
     """Bytes are for each cycle and multiprocessor, times are in cycles, and the rest are shares of something."""
 
     # One tile of K
-    multiply: float = 0.86  # of its cycles, on an idle GPU
-    throttle: float = 0.17  # of them again, when every multiprocessor's `wgmma` draws power
-    shared_line: float = 0.57  # for each line of 128 bytes that is written to shared memory, or that `wgmma` reads
+    multiply: float = 0.87  # of its cycles, on an idle GPU
+    throttle: float = 0.16  # of them again, when every multiprocessor's `wgmma` draws power
+    shared_line: float = 0.58  # for each line of 128 bytes that is written to shared memory, or that `wgmma` reads
     request: float = 0.24  # for each line that a block asks for
-    absent_line: float = 1.98  # for each that lies outside the operand, and that TMA fills with zeros
-    absent_traffic: float = 3.74  # of such a line on its way, beside a real one
-    l2_bytes: float = 46.7  # from the L2 cache, which limits nothing until over half the multiprocessors ask
-    hot_traffic: float = 0.71  # that is left of the smaller operand's, whose lines neighbours ask for at the same time
-    hot_multicast: float = 0.18  # of that operand's, when four blocks share a load. Two gain nothing more
-    latency: float = 1560.0  # of a load, which the stages in flight divide
-    sharer_latency: float = 73.1  # more, for each other block that must free a stage
-    held_stages: float = 1.25  # that are being multiplied, and so are not in flight
-    step: float = 154.0  # the least that it takes
+    absent_line: float = 1.95  # for each that lies outside the operand, and that TMA fills with zeros
+    absent_traffic: float = 3.97  # of such a line on its way, beside a real one
+    l2_bytes: float = 44.9  # from the L2 cache, which limits nothing until over half the multiprocessors ask
+    hot_traffic: float = 0.68  # that is left of the smaller operand's, whose lines neighbours ask for at the same time
+    hot_multicast: float = 0.19  # of that operand's, when four blocks share a load. Two gain nothing more
+    latency: float = 1510.0  # of a load, which the stages in flight divide
+    sharer_latency: float = 73.4  # more, for each other block that must free a stage
+    held_stages: float = 1.3  # that are being multiplied, and so are not in flight
+    step: float = 152.0  # the least that it takes
     # Lines that start in the middle of the L2 cache's: the traffic that they add
-    split_line: float = 0.24
-    split_sector: float = 0.92
-    split_request: float = 17.3  # how much more that weighs on the requests
-    split_output_line: float = 0.33
-    split_output_sector: float = 2.41
+    split_line: float = 0.22
+    split_sector: float = 0.87
+    split_request: float = 19.1  # how much more that weighs on the requests
+    split_output_line: float = 0.3
+    split_output_sector: float = 2.46
     # Device memory
-    memory_bytes: float = 13.5
-    reread: float = 0.18  # of an operand whose tiles several clusters ask for
-    few_slices: float = 0.06  # more of its time, if slices of K leave half the multiprocessors idle
-    early_store: float = 0.79  # of the result, whose stores compete with later tiles' loads
-    late_start: float = 276.0  # if a block has no room beside one of the last kernel's, and must wait for it to leave
-    uneven: float = 0.088  # more of its time, if such blocks fill just over half the GPU, as they land unevenly
+    memory_bytes: float = 13.7
+    reread: float = 0.17  # of an operand whose tiles several clusters ask for
+    few_slices: float = 0.055  # more of its time, if slices of K leave half the multiprocessors idle
+    early_store: float = 0.83  # of the result, whose stores compete with later tiles' loads
+    late_start: float = 262.0  # if a block has no room beside one of the last kernel's, and must wait for it to leave
+    uneven: float = 0.094  # more of its time, if such blocks fill just over half the GPU, as they land unevenly
     # The epilogue
-    store_bytes: float = 18.2  # into shared memory, for TMA
-    transposed_store_bytes: float = 13.1
+    store_bytes: float = 18.3  # into shared memory, for TMA
+    transposed_store_bytes: float = 13.2
     narrow_slab: float = 0.21  # for each slab more that 64 columns take
-    transposed_narrow_slab: float = 0.023
-    drain_bytes: float = 47.0  # from there to the L2 cache
-    transposed_drain_bytes: float = 36.1
-    partial_drain_bytes: float = 18.2
-    staged_element: float = 0.93  # for each element that leaves through `Epilogue`
-    exposed: float = 0.42  # of it, where another warpgroup or block multiplies meanwhile
+    transposed_narrow_slab: float = 0.022
+    drain_bytes: float = 48.3  # from there to the L2 cache
+    transposed_drain_bytes: float = 35.9
+    partial_drain_bytes: float = 17.9
+    staged_element: float = 0.91  # for each element that leaves through `Epilogue`
+    exposed: float = 0.4  # of it, where another warpgroup or block multiplies meanwhile
     # The launch
-    last_wave: float = 0.17  # of its idle part, which the blocks that are left gain
-    crowding: float = 1.58  # times the multiplying again, in one wave, if blocks may pile up on one multiprocessor
+    last_wave: float = 0.18  # of its idle part, which the blocks that are left gain
+    crowding: float = 1.37  # times the multiplying again, in one wave, if blocks may pile up on one multiprocessor
     multicast: float = 687.0  # to set up a cluster that shares loads
-    cluster_sum: float = 2200.0  # to meet within a cluster
+    cluster_sum: float = 2420.0  # to meet within a cluster
     cluster_element: float = 0.43  # for each element that is added up there
-    second_launch: float = 709.0
-    partial_bytes: float = 20.0  # that it reads
-    each_slice: float = 84.1  # that it adds
+    second_launch: float = 697.0
+    partial_bytes: float = 19.7  # that it reads
+    each_slice: float = 81.5  # that it adds
     # Loads by the threads that multiply, which are not fitted with the rest
     copied_byte: float = 0.008  # for each that they copy
     prologue_step: float = 200.0  # for each tile of K, where a warpgroup runs one

@@ -24,7 +24,7 @@ from cutlass_numba.runtime import Memo
 from cutlass_numba.threadblock.storage import round_up
 
 SAME_COST = 1.005  # a tiling later in the list must gain this much to be worth another kernel
-LEAST_M_STEP = 16  # nearer numbers of rows than this share a kernel
+LEAST_M_STEP = 16
 THIN_ROWS = 128  # a result with fewer would leave a second warpgroup idle
 SPLIT_SHARES = 0.5, 1.0  # the slices of K that are tried, as shares of those that would fill the GPU
 LEAST_K_TILES = 4  # in each slice
@@ -139,9 +139,13 @@ class Table:
         self.choices: Memo[tuple[Extent, Alignments], tuple[_Tiling, int]] = Memo(4096)
         self.built: Memo[tuple[_Tiling, int | None], Hierarchy] = Memo(8192)
 
+    def rounded(self, extent: Extent) -> Extent:
+        """Near numbers of rows get the ranking of the largest, so that they share a kernel."""
+        return extent._replace(m=round_up(extent.m, self.m_step))
+
     def ranked(self, extent: Extent, alignments: Alignments) -> Iterator[tuple[_Tiling, int]]:
-        """Each with its `split_k`. Every M that takes the same numbers of tiles gets the ranking of the largest."""
-        extent = extent._replace(m=round_up(extent.m, self.m_step))
+        """Each with its `split_k`."""
+        extent = self.rounded(extent)
         if best := self.choices.get((extent, alignments)):
             yield best
         cycles, splits = self._estimates(extent, alignments)
