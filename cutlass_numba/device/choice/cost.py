@@ -19,51 +19,53 @@ class Rates(NamedTuple):
     # One tile of K
     multiply: float = 0.87  # of its cycles, on an idle GPU
     throttle: float = 0.16  # of them again, when every multiprocessor's `wgmma` draws power
-    shared_line: float = 0.58  # for each line of 128 bytes that is written to shared memory, or that `wgmma` reads
-    request: float = 0.24  # for each line that a block asks for
-    absent_line: float = 1.95  # for each that lies outside the operand, and that TMA fills with zeros
-    absent_traffic: float = 3.97  # of such a line on its way, beside a real one
+    shared_line: float = 0.55  # for each line of 128 bytes that is written to shared memory, or that `wgmma` reads
+    request: float = 0.23  # for each line that a block asks for
+    absent_line: float = 2.01  # for each that lies outside the operand, and that TMA fills with zeros
+    absent_traffic: float = 4.03  # of such a line on its way, beside a real one
     l2_bytes: float = 44.9  # from the L2 cache, which limits nothing until over half the multiprocessors ask
     hot_traffic: float = 0.68  # that is left of the smaller operand's, whose lines neighbours ask for at the same time
-    hot_multicast: float = 0.19  # of that operand's, when four blocks share a load. Two gain nothing more
-    latency: float = 1510.0  # of a load, which the stages in flight divide
-    sharer_latency: float = 73.4  # more, for each other block that must free a stage
-    held_stages: float = 1.3  # that are being multiplied, and so are not in flight
+    hot_multicast: float = 0.18  # of that operand's, when four blocks share a load. Two gain nothing more
+    latency: float = 1570.0  # of a load, which the stages in flight divide
+    sharer_latency: float = 75.3  # more, for each other block that must free a stage
+    held_stages: float = 1.22  # that are being multiplied, and so are not in flight
     step: float = 152.0  # the least that it takes
     # Lines that start in the middle of the L2 cache's: the traffic that they add
-    split_line: float = 0.22
-    split_sector: float = 0.87
-    split_request: float = 19.1  # how much more that weighs on the requests
-    split_output_line: float = 0.3
-    split_output_sector: float = 2.46
+    split_line: float = 0.21
+    split_sector: float = 0.85
+    split_request: float = 20.2  # how much more that weighs on the requests
+    split_output_line: float = 0.28
+    split_output_sector: float = 2.31
     # Device memory
     memory_bytes: float = 13.7
-    reread: float = 0.17  # of an operand whose tiles several clusters ask for
-    few_slices: float = 0.055  # more of its time, if slices of K leave half the multiprocessors idle
-    early_store: float = 0.83  # of the result, whose stores compete with later tiles' loads
-    late_start: float = 262.0  # if a block has no room beside one of the last kernel's, and must wait for it to leave
+    reread: float = 0.16  # of an operand whose tiles several clusters ask for
+    few_slices: float = 0.054  # more of its time, if slices of K leave half the multiprocessors idle
+    early_store: float = 0.82  # of the result, whose stores compete with later tiles' loads
+    late_start: float = 265.0  # if a block has no room beside one of the last kernel's, and must wait for it to leave
     uneven: float = 0.094  # more of its time, if such blocks fill just over half the GPU, as they land unevenly
     # The epilogue
-    store_bytes: float = 18.3  # into shared memory, for TMA
-    transposed_store_bytes: float = 13.2
-    narrow_slab: float = 0.21  # for each slab more that 64 columns take
-    transposed_narrow_slab: float = 0.022
-    drain_bytes: float = 48.3  # from there to the L2 cache
-    transposed_drain_bytes: float = 35.9
-    partial_drain_bytes: float = 17.9
-    staged_element: float = 0.91  # for each element that leaves through `Epilogue`
-    exposed: float = 0.4  # of it, where another warpgroup or block multiplies meanwhile
+    store_bytes: float = 17.6  # into shared memory, for TMA
+    transposed_store_bytes: float = 12.3
+    narrow_slab: float = 0.2  # for each slab more that 64 columns take
+    transposed_narrow_slab: float = 0.021
+    drain_bytes: float = 47.1  # from there to the L2 cache
+    transposed_drain_bytes: float = 40.3
+    partial_drain_bytes: float = 18.9
+    unaligned_element: float = 0.81  # for each element that leaves through `Epilogue` on its own
+    staged_narrow_slab: float = 0.05
+    exposed: float = 0.43  # of it, where another warpgroup or block multiplies meanwhile
     # The launch
-    last_wave: float = 0.18  # of its idle part, which the blocks that are left gain
-    crowding: float = 1.37  # times the multiplying again, in one wave, if blocks may pile up on one multiprocessor
-    multicast: float = 687.0  # to set up a cluster that shares loads
-    cluster_sum: float = 2420.0  # to meet within a cluster
-    cluster_element: float = 0.43  # for each element that is added up there
-    second_launch: float = 697.0
-    partial_bytes: float = 19.7  # that it reads
+    last_wave: float = 0.19  # of its idle part, which the blocks that are left gain
+    crowding: float = 1.29  # times the multiplying again, in one wave, if blocks may pile up on one multiprocessor
+    multicast: float = 678.0  # to set up a cluster that shares loads
+    cluster_sum: float = 2440.0  # to meet within a cluster
+    cluster_element: float = 0.42  # for each element that is added up there
+    second_launch: float = 688.0
+    partial_bytes: float = 20.7  # that it reads
     each_slice: float = 81.5  # that it adds
-    # Loads by the threads that multiply, which are not fitted with the rest
-    copied_byte: float = 0.008  # for each that they copy
+    # Kernels whose threads load or store for themselves, which are not fitted with the rest
+    copied_byte: float = 0.008  # for each that they load
+    staged_element: float = 0.25  # for each element that leaves through `Epilogue` in whole runs
     prologue_step: float = 200.0  # for each tile of K, where a warpgroup runs one
     prologue_element: float = 0.052  # for each element that a prologue changes
     transposed_element: float = 0.04  # for each byte that prmt turns
@@ -111,6 +113,7 @@ class Figures(NamedTuple):
     is_split: Any  # it writes partial sums for a second launch
     stored_bytes: Any  # for each element of a tile
     is_transposed: Any  # the tile's rows are the result's columns
+    is_aligned: Any  # what it writes is
     leaves_in_bulk: Any  # by TMA
 
 
@@ -203,8 +206,10 @@ class Model:
         more_slabs = SLAB_COLUMNS / np.gcd(x.n.astype(int), SLAB_COLUMNS) - 1
         upright = (1 + rates.narrow_slab * more_slabs) / rates.store_bytes
         transposed = (1 + rates.transposed_narrow_slab * more_slabs) / rates.transposed_store_bytes
+        each_element = np.where(x.is_aligned, rates.staged_element, rates.unaligned_element)
+        staged = x.m * x.n * each_element * (1 + rates.staged_narrow_slab * more_slabs)
         store = tile_bytes * np.where(x.is_transposed, transposed, upright)
-        store = np.where(x.leaves_in_bulk, store, x.m * x.n * rates.staged_element)
+        store = np.where(x.leaves_in_bulk, store, staged)
         store = np.where(x.deep > 1, rates.cluster_sum + x.m * x.n * rates.cluster_element, store)
         drain = np.where(x.is_transposed, tile_bytes / rates.transposed_drain_bytes, tile_bytes / rates.drain_bytes)
         drain = np.where(x.is_split, tile_bytes / rates.partial_drain_bytes, drain)

@@ -114,6 +114,7 @@ def _figures(tiling: _Tiling, is_split: bool) -> Figures:
         is_split,
         form.partial_bytes if is_split else form.output_bytes,
         form.is_column_major,
+        is_split or form.is_output_aligned,
         family.fills_a_multiprocessor and suits_tma,
     )
     return Figures._make(figures)
