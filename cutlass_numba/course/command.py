@@ -45,6 +45,8 @@ def _check(flags: argparse.Namespace) -> None:
         raise ConfigError(f"--json={flags.json} would overwrite a student's file; name a .json file for the grades")
     if missing := [path for path in flags.files if not path.is_file()]:
         raise ConfigError(f"{missing[0]} is not a file; name scripts or notebooks, as in `grade handed_in/*`")
+    if flags.exercise is not None:
+        lessons.exercises(flags.exercise)  # which refuses one that cannot be used
 
 
 def _write(path: Path, text: str) -> None:
@@ -57,12 +59,11 @@ def _write(path: Path, text: str) -> None:
 def grade(flags: argparse.Namespace) -> int:
     """0 if every file passes, 1 if one fails, and 2 if an exercise is broken."""
     _check(flags)
-    exercises = [] if flags.exercise is None else lessons.exercises(flags.exercise)
     seed = secrets.randbits(32) if flags.seed is None else flags.seed
     _write(flags.json, "")  # so that an interrupted run does not leave an earlier one's grades
     records = []
     for path in flags.files:
-        for result in grade_file(path, exercises, seed, flags.timeout):
+        for result in grade_file(path, flags.exercise, seed, flags.timeout):
             print(f"{path}: {result}".encode(errors="replace").decode(), flush=True)
             records.append({"file": str(path), **dataclasses.asdict(result)})
     passes = sum(record["passed"] for record in records)

@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,6 +18,7 @@ from cutlass_numba.course.verdict import Failure, Grade, described, last_own_lin
 from cutlass_numba.runtime import options
 
 _GRACE_SECONDS = 3  # for the process to say where it was, before it is killed
+_PRELOADED = [__name__, "cutlass_numba.compiler.specialiser.entry"]  # imported once for all the files
 _RUN_ALL = "the file must run from top to bottom, as after Restart and Run All; correct or remove that line"
 
 
@@ -62,6 +62,10 @@ def _grade_of(exercise: Exercise, names: dict[str, Any], seed: int) -> Grade:
         return Grade(exercise.name).fail(Failure("exercise", message, "tell whoever set it"))
 
 
+def _wanted(wanted: str | None) -> list[Exercise]:
+    return [] if wanted is None else lessons.exercises(wanted)
+
+
 def _answered(names: dict[str, Any]) -> list[Exercise]:
     """The lessons' exercises for which the file has a function."""
     found = [exercise for name in lessons.built_in() if name in names for exercise in lessons.exercises(name)]
@@ -93,27 +97,29 @@ def _grades(path: Path, exercises: list[Exercise], seed: int, seconds: float) ->
     return grades
 
 
-def _work_apart(work: Callable[[], list[Grade]], imports: Path, folder: str, sender: Connection) -> None:
+def _work_apart(path: Path, wanted: str | None, seed: int, seconds: float, folder: str, sender: Connection) -> None:
     """What the file prints and saves is thrown away, and it opens no window."""
     os.setsid()  # so that whatever it starts can be stopped with it
-    os.chdir(folder)
     os.environ["MPLBACKEND"] = "agg"
-    sys.path.append(str(imports))
     sys.argv[1:], sys.dont_write_bytecode = [], True
     with open(os.devnull, "w") as nowhere:
         sys.stdout = sys.stderr = nowhere
         for descriptor in 1, 2:
             os.dup2(nowhere.fileno(), descriptor)
-        sender.send(work())
+        exercises = _wanted(wanted)
+        os.chdir(folder)
+        sys.path.append(str(path.parent))
+        sender.send(_grades(path, exercises, seed, seconds))
 
 
-def grade_file(path: Path, exercises: list[Exercise], seed: int, seconds: float) -> list[Grade]:
-    """A grade for each of `exercises`; or, if there are none, for each of the lessons' that the file answers."""
-    path, forking = path.absolute(), multiprocessing.get_context("fork")
-    receiver, sender = forking.Pipe(duplex=False)
+def grade_file(path: Path, wanted: str | None, seed: int, seconds: float) -> list[Grade]:
+    """A grade for each exercise that `wanted` names; or without it, for each of the lessons' that the file answers."""
+    # A fork of this process could inherit a lock that another of its threads holds. The server has no other threads.
+    server = multiprocessing.get_context("forkserver")
+    server.set_forkserver_preload(_PRELOADED)
+    receiver, sender = server.Pipe(duplex=False)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, receiver, sender:
-        arguments = lambda: _grades(path, exercises, seed, seconds), path.parent, folder, sender
-        process: Any = forking.Process(target=_work_apart, args=arguments)
+        process: Any = server.Process(target=_work_apart, args=(path.absolute(), wanted, seed, seconds, folder, sender))
         process.start()
         try:
             is_over = wait([receiver, process.sentinel], seconds + _GRACE_SECONDS)
@@ -125,6 +131,7 @@ def grade_file(path: Path, exercises: list[Exercise], seed: int, seconds: float)
             process.kill()
             process.join()
     if not is_over:
-        return _failed(exercises, _overtime(seconds))
+        return _failed(_wanted(wanted), _overtime(seconds))
     message = f"its process ended, with status {process.exitcode}, before it could be graded"
-    return _failed(exercises, Failure("error", message, "look for an exit, or for arrays too large for the memory"))
+    advice = "look for an exit, or for arrays too large for the memory"
+    return _failed(_wanted(wanted), Failure("error", message, advice))

@@ -3,7 +3,6 @@
 import pytest
 from support.lessons import COURSE
 
-from cutlass_numba.course import lessons
 from cutlass_numba.course.submission import grade_file
 
 THREAD_FOR_EACH_ROW = """
@@ -114,7 +113,7 @@ def failure_of(number, changes, folder):
         assert old in text
         text = text.replace(old, new)
     (folder / "answer.py").write_text(text, "utf-8")
-    (grade,) = grade_file(folder / "answer.py", lessons.exercises(str(number)), seed=0, seconds=600)
+    (grade,) = grade_file(folder / "answer.py", str(number), seed=0, seconds=600)
     print(grade)
     return grade.failure
 

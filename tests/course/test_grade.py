@@ -125,6 +125,11 @@ def test_python_that_never_ends_is_stopped_at_the_stated_limit(loop, grade, monk
     assert "limit of 0.2 s" in found["grades"][0]["message"] and time.monotonic() - start < 30
 
 
+def test_grading_does_not_fork_its_caller_which_may_have_threads(grade, monkeypatch):
+    monkeypatch.delattr("os.fork")
+    assert grade("")[1]["grades"][0]["failure"] == "unfinished"
+
+
 def test_files_are_read_as_editors_and_jupyter_save_them(grade, tmp_path):
     wrong = changed("2 * x[i]", "3 * x[i]")
     cells = "%matplotlib inline\n!pip list", "%%bash\nls -l", f"%%time\n{wrong}", "display(cn)\ncn.jit?"
