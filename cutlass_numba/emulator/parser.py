@@ -103,7 +103,8 @@ class _Parser:
         types = [word for word in words if word in BITS]
         if match is None or len(types) != 1:
             raise ParseError(f"{text.strip()[:60]!r} is not a declaration like '.shared .b32 name[8]'", self.line)
-        element = max(BITS[types[0]] // 8, 1) * (4 if "v4" in words else 2 if "v2" in words else 1)
+        width = next((count for count in (4, 2) if f"v{count}" in words), 1)
+        element = max(BITS[types[0]] // 8, 1) * width
         aligned = re.search(rf"\.align\s+({_COUNT})", match[2].partition(".ptr")[0])
         alignment = int(aligned[1]) if aligned else element
         if alignment.bit_count() != 1 or alignment > 1 << 16:

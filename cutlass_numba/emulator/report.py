@@ -45,8 +45,9 @@ class Report(Counts):
         location = site.location
         while location is not None and not location.line:
             location = location.caller
-        line = (location.file, location.line) if location else ("<ptx>", 0 if site.location else site.line)
-        return self, self.lines[line]
+        if location:
+            return self, self.lines[location.file, location.line]
+        return self, self.lines["<ptx>", 0 if site.location else site.line]
 
     def count_block(self, block: Block, warps: int) -> None:
         self._blocks[block] += warps

@@ -167,7 +167,8 @@ def _block_barrier(decoder: Decoder) -> Operation:
         is_free = state.is_free()
         if reduces:
             yes, voters = state.tally
-            w.put(d, yes if "popc" in op else yes == voters if "and" in op else yes != 0)
+            holds = yes == voters if "and" in op else yes != 0
+            w.put(d, yes if "popc" in op else holds)
         return is_free
 
     decoder.gate = None if "arrive" in op else gate

@@ -57,8 +57,10 @@ def _shuffle(decoder: Decoder) -> Operation:
         limit = lane & segment | packed(w) & 31 & ~segment
         if mode == "idx":
             source = lane & segment | step & ~segment
+        elif mode == "bfly":
+            source = lane ^ step
         else:
-            source = lane - step if mode == "up" else lane + step if mode == "down" else lane ^ step
+            source = lane - step if mode == "up" else lane + step
         valid = source >= limit if mode == "up" else source <= limit
         source = np.where(valid, source, lane)
         taken = value(w).take(w.geometry.lanes + source - lane)

@@ -45,7 +45,8 @@ def _move(decoder: Decoder) -> Operation:
     line, place = np.divmod(np.arange(0, WARP * elements, 8 * size // bits) % (lines * length), length)
     strided, contiguous = (line, place) if runs_along else (place, line)
     address, space = decoder.address(operand), space_of(decoder, operand)
-    stride = decoder.reader(rest[0] if rest else length if runs_along else lines, "s32")
+    packed_stride = length if runs_along else lines
+    stride = decoder.reader(rest[0] if rest else packed_stride, "s32")
     write = scatterer(decoder, registers, elements, name) if matrix != "d" else None
     readers = [decoder.reader(item, register_type(name)) for item in registers] if matrix == "d" else []
 
