@@ -76,6 +76,33 @@ def test_a_loop_that_ends_on_equality_is_not_leapt_over():
         estimate(lambda: until[1, 1](np.zeros(1, np.float32), -1))
 
 
+def test_blocks_with_unequal_work_are_sampled_fairly_and_the_longest_sets_the_time():
+    @cn.jit
+    def by_block(x, turns):
+        value = x[cuda.threadIdx.x]
+        for _ in range(turns[cuda.blockIdx.x]):
+            value *= value
+        x[cuda.threadIdx.x] = value
+
+    def of(turns):
+        return estimate(lambda: by_block[len(turns), 64](np.zeros(64, np.float32), turns))
+
+    rising, lone = np.arange(8000) // 40, np.zeros(8000, np.int64)
+    assert of(rising).flops == pytest.approx(64 * rising.sum(), rel=0.05)
+    lone[0] = 10_000
+    assert of(lone).seconds == pytest.approx(of(lone[:1]).seconds, rel=0.2)
+
+
+def test_lanes_that_add_to_one_integer_take_turns_unless_the_code_shows_that_it_is_one():
+    @cn.jit
+    def count_by(counts, index):
+        cuda.atomic.add(counts, index[cuda.grid(1)], 1)
+
+    counts, index = np.zeros(1, np.int32), np.zeros(1 << 18, np.int32)
+    combined = estimate(lambda: count_up[1024, 256](counts, np.int32(1)))
+    assert estimate(lambda: count_by[1024, 256](counts, index)).seconds > 15 * combined.seconds
+
+
 def test_one_block_is_too_few():
     assert estimate(lambda: horner[1, 256](np.zeros(256, np.float32), np.array([100]))).bound == "too few blocks"
 

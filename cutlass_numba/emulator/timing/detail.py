@@ -25,7 +25,9 @@ def line_of(site: Instruction) -> Line:
         location = location.caller
     own = [line for line in lines if not line[0].startswith(_PACKAGE) and "site-packages" not in line[0]]
     meaningful = own or [line for line in lines if not line[0].startswith(_PLUMBING)]
-    return meaningful[0] if meaningful else ("<ptx>", 0 if site.location else site.line)
+    if meaningful:
+        return meaningful[0]
+    return "<ptx>", 0 if site.location else site.line
 
 
 class Touch(NamedTuple):
@@ -85,7 +87,7 @@ def touches_of(sample: Sample, costs: Costs) -> list[Touch]:
             address, cost = look.address[own], costs[site]
             starts = [SHARED_START] if is_shared else [start for start, _ in sample.arrays if start <= address[0]]
             is_load = role_of(site) is Role.LOAD or (role_of(site) is Role.ASYNC_COPY and not is_shared)
-            cycles = max(cost.pipes.get(BANKS, 0), cost.l2) * sample.runs[site]
+            cycles = max(cost.pipes.get(BANKS, 0), cost.l2, cost.memory) * sample.runs[site]
             place = look.lanes[own] % WARP, address - max(starts, default=0) // 16 * 16
             touches.append(Touch(line_of(site), site.opcode, is_load, is_shared, lane_bytes(site), *place, cycles))
     return touches

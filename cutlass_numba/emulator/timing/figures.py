@@ -1,4 +1,4 @@
-"""What the estimate knows of each GPU."""
+"""What the estimate knows of each GPU. `examples/benchmarks/estimate/fit.py` fits the figures to microbenchmarks."""
 
 from dataclasses import dataclass
 
@@ -33,6 +33,7 @@ class Figures:
     special_latency: float
     shuffle_latency: float
     branch_latency: float
+    slow_path_latency: float  #: of the test and the branch in an exact division or square root
 
     # Tensor cores. A rate is in multiply-adds of 16-bit numbers; narrower ones go faster in proportion.
     mma_rate: float
@@ -44,30 +45,34 @@ class Figures:
 
     # Memory. The rates of bytes are the whole GPU's, for each second.
     wavefront: float
-    shared_atomic: float
+    swap_loop: float  #: for each pass of an atomic on shared memory that the hardware lacks
     shared_latency: float
     l1_line: float
     l1_latency: float
     port_read_sector: float  #: a multiprocessor's own way to L2
+    port_copy_sector: float
     port_write_sector: float
-    port_line: float
     l2_read_rate: float
     l2_write_rate: float
     l2_atomic_rate: float
     l2_read_line_bytes: float  #: a request for less of a line costs as much as one for this many bytes
     l2_write_line_bytes: float
     l2_latency: float
-    contended_atomic: float
+    most_merged: float  #: the share of reads that can be answered together with those of other multiprocessors
+    atomic_turn: float  #: at a slice of L2
+    float_turn: float  #: from one update of a float to the next
     memory_rate: float
+    turnaround: float  #: how much longer it takes when reads and writes alternate
+    memory_line_bytes: float  #: moving less of a line costs as much as moving this many
+    patched_line_bytes: float  #: writing parts of a line's sectors costs as much as moving this many
     memory_latency: float
     loaded_latency: float  #: what is added to that when device memory is fully busy
-    bulk_latency: float  #: what TMA adds
+    straggle: float  #: what the slowest of several lines adds, for each doubling of their number
 
     # Waiting.
     barrier: float
     barrier_per_warp: float
     cluster_barrier: float
-    mbarrier: float
     fence: float
 
 
@@ -75,52 +80,57 @@ FIGURES = {
     "H100": Figures(
         hertz=1.98e9,
         l1_bytes=256 << 10,
-        launch_seconds=1.2e-6,
-        overlapped_launch_seconds=1e-6,
-        block_interval=150,
-        warp_interval=5,
-        block_latency=300,
-        issue=1,
+        launch_seconds=1.06e-6,
+        overlapped_launch_seconds=8.28e-7,
+        block_interval=156,
+        warp_interval=5.48,
+        block_latency=290,
+        issue=1.05,
         logic=2,
-        integer_multiply=2,
-        double=2,
+        integer_multiply=2.03,
+        double=2.06,
         special=8,
-        shuffle=1,
+        shuffle=1.01,
         arithmetic_latency=4,
         double_latency=8,
-        special_latency=18,
+        special_latency=16.7,
         shuffle_latency=24,
-        branch_latency=14,
-        mma_rate=1300,
-        mma_double_rate=128,
-        mma_latency=32,
-        wgmma_rate=2048,
-        wgmma_latency=60,
-        throttle=0.15,
-        wavefront=1,
-        shared_atomic=2,
-        shared_latency=24,
-        l1_line=0.5,
-        l1_latency=33,
-        port_read_sector=0.5,
-        port_write_sector=1,
-        port_line=1,
-        l2_read_rate=5.5e12,
-        l2_write_rate=3.5e12,
-        l2_atomic_rate=2.5e12,
-        l2_read_line_bytes=48,
-        l2_write_line_bytes=48,
-        l2_latency=270,
-        contended_atomic=2.5,
-        memory_rate=3e12,
-        memory_latency=650,
-        loaded_latency=300,
-        bulk_latency=200,
-        barrier=20,
-        barrier_per_warp=2,
-        cluster_barrier=200,
-        mbarrier=30,
-        fence=500,
+        branch_latency=10.7,
+        slow_path_latency=13.1,
+        mma_rate=1100,
+        mma_double_rate=130,
+        mma_latency=27.4,
+        wgmma_rate=1840,
+        wgmma_latency=57.4,
+        throttle=0.0359,
+        wavefront=1.03,
+        swap_loop=4.26,
+        shared_latency=21.4,
+        l1_line=0.275,
+        l1_latency=32,
+        port_read_sector=0.476,
+        port_copy_sector=0.298,
+        port_write_sector=1.08,
+        l2_read_rate=7.86e12,
+        l2_write_rate=3.89e12,
+        l2_atomic_rate=2.88e12,
+        l2_read_line_bytes=51,
+        l2_write_line_bytes=61.7,
+        l2_latency=301,
+        most_merged=0.569,
+        atomic_turn=1.33,
+        float_turn=3.5,
+        memory_rate=3.04e12,
+        turnaround=0.0558,
+        memory_line_bytes=89.2,
+        patched_line_bytes=198,
+        memory_latency=716,
+        loaded_latency=1040,
+        straggle=24.7,
+        barrier=9.27,
+        barrier_per_warp=1.74,
+        cluster_barrier=836,
+        fence=672,
     )
 }
 

@@ -2,8 +2,6 @@
 
 import math
 from collections import Counter, defaultdict
-from itertools import cycle, islice
-from typing import NamedTuple
 
 from cutlass_numba.emulator.geometry import WARP
 from cutlass_numba.emulator.syntax import Instruction
@@ -11,69 +9,16 @@ from cutlass_numba.emulator.timing.costs import BANKS, TENSOR, Cost, Costs, oper
 from cutlass_numba.emulator.timing.detail import Detail, Line, line_of, roof_of, touches_of
 from cutlass_numba.emulator.timing.figures import Figures
 from cutlass_numba.emulator.timing.result import RESOURCES, LaunchEstimate
+from cutlass_numba.emulator.timing.rounds import simulated
 from cutlass_numba.emulator.timing.sampling import Sample
-from cutlass_numba.emulator.timing.scripts import Script, script_of
-from cutlass_numba.emulator.timing.segments import Segment, Segments
+from cutlass_numba.emulator.timing.segments import Segment
 from cutlass_numba.emulator.timing.simulation import Multiprocessor
 
-_WANTED_EVENTS, _WANTED_ROUNDS = 30_000, 12
 _BOUNDING = 0.6  # a resource that is busy for less of the time than this is not what holds a kernel back
+# The user cannot raise these roofs, so one of them is named if it is nearly as busy as the busiest resource.
+_ROOFS, _NEAR_TIE = ("tensor cores", "device memory"), 1.1
 
 Use = dict[str | int, Counter[Instruction]]  # for each resource or pipe, the cycles that each instruction takes of it
-
-
-class _Run(NamedTuple):
-    cycles: float
-    multiprocessor: Multiprocessor
-
-
-def _weight(segment: Segment, figures: Figures) -> float:
-    """Roughly how long it takes, to compare the work that was simulated with all that there is."""
-    waits = (x for x in segment.transfers if x.signal is segment)
-    return segment.alone + sum(figures.l2_latency * (1 - x.avoids_l2) for x in waits)
-
-
-def _script_weight(script: Script, figures: Figures) -> float:
-    counts = [(len(crew.warps), Counter(x for x in crew.steps if type(x) is Segment)) for crew in script.crews]
-    return sum(warps * count * _weight(x, figures) for warps, own in counts for x, count in own.items()) + 1
-
-
-def _simulated(sample: Sample, costs: Costs) -> _Run:
-    """The busiest multiprocessor. It runs some rounds of blocks, and the rest are taken to go at the same pace."""
-    room, geometry, figures = sample.room, sample.geometry, costs.figures
-    segments = Segments([block for block in sample.blocks if block in sample.warps_in], costs)
-    scripts = [script_of(sample, block, segments) for block in range(0, geometry.blocks, geometry.cluster_blocks)]
-    weights = {id(script): _script_weight(script, figures) for script in scripts}
-    scripts.sort(key=lambda script: -weights[id(script)])
-    rounds = min(max(_WANTED_EVENTS // (room.resident * scripts[0].length + 1), 1), _WANTED_ROUNDS)
-    whole = min(rounds, room.in_turn // room.resident) * room.resident
-    chosen = list(islice(cycle(scripts), whole + room.in_turn % room.resident))
-    multiprocessor = Multiprocessor(costs, chosen, room.resident, geometry.block_warps)
-    multiprocessor.run()
-
-    cycles = multiprocessor.end
-    if len(multiprocessor.ends) < len(chosen):
-        cycles *= sum(script.length for script in chosen) / multiprocessor.steps_done * room.in_turn / len(chosen)
-    elif len(chosen) < room.in_turn:
-        mean, simulated = (sum(weights[id(x)] for x in own) / len(own) for own in (scripts, chosen))
-        cycles = (
-            (cycles + (room.in_turn - len(chosen)) * _pace(multiprocessor, whole, room.resident)) * mean / simulated
-        )
-    if sample.has_leapt:
-        pieces = [(x, warps) for block, warps in sample.warps_in.items() for x in segments[block] if type(x) is Segment]
-        everything = sum(warps * _weight(x, figures) for x, warps in pieces) / geometry.cluster_blocks
-        cycles *= everything / sum(weights.values())
-    return _Run(cycles, multiprocessor)
-
-
-def _pace(multiprocessor: Multiprocessor, blocks: int, resident: int) -> float:
-    """The cycles from one block's end to the next, once the first round is over and before the last begins."""
-    ends = multiprocessor.ends
-    if blocks < 3 * resident:
-        return multiprocessor.end / len(ends)
-    steady = (sum(ends[blocks - 2 * resident : blocks - resident]) - sum(ends[:resident])) / resident
-    queued = max(multiprocessor.memory_busy, multiprocessor.l2_busy) / len(ends)
-    return max(steady / (blocks - 2 * resident), queued)
 
 
 def _use(sample: Sample, costs: Costs) -> Use:
@@ -121,7 +66,7 @@ def _lines(*parts: tuple[float, Counter[Instruction]]) -> dict[Line, float]:
 def estimated(sample: Sample, figures: Figures) -> LaunchEstimate:
     gpu, room, geometry = sample.gpu, sample.room, sample.geometry
     costs = Costs(sample, figures)
-    (cycles, multiprocessor), use = _simulated(sample, costs), _use(sample, costs)
+    (cycles, multiprocessor), use = simulated(sample, costs), _use(sample, costs)
     busy = {name: float(use[name].total()) for name in (*RESOURCES, "port")}
     banks = busy["shared memory"] + busy["L1"]
     cycles = max(cycles, banks, *busy.values(), 1)
@@ -139,7 +84,7 @@ def estimated(sample: Sample, figures: Figures) -> LaunchEstimate:
     pressure = utilization | {
         max("shared memory", "L1", key=busy.__getitem__): utilization["shared memory"] + utilization["L1"]
     }
-    busiest = max(pressure, key=pressure.__getitem__)
+    busiest = max(pressure, key=lambda name: pressure[name] * (_NEAR_TIE if name in _ROOFS else 1))
     needs = geometry.block_lanes, sample.registers, sample.shared_bytes
     fitting = gpu.blocks_per_multiprocessor(*needs)
     has_room = room.blocks <= fitting * gpu.multiprocessors * _BOUNDING

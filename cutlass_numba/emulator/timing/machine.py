@@ -23,6 +23,7 @@ class Code(NamedTuple):
     double: float = 0
     special: float = 0
     shuffles: float = 0
+    branches: bool = False  #: round a slow path for rare values
 
 
 NOTHING = Code(0)
@@ -30,13 +31,14 @@ _WIDE = r".*\.[sub]64"
 # The first pattern that an opcode starts with. An integer addition can take either of two pipes, so it names neither.
 _CODES = {
     r"mov|cvta|(neg|abs)\.(ftz\.)?b?f|(and|or|xor|not)\.pred|cvt\.(u64\.u32|[su]32\.[su]64|[su]16\.[su]\d+)": NOTHING,
-    r"(div|rcp|sqrt|rsqrt).*\.f64": Code(14, logic=2, double=8, special=1),
-    r"(div|rcp|sqrt)\.r[nzmp]": Code(9, logic=1, special=1),
+    r"(div|rcp|sqrt|rsqrt).*\.f64": Code(27, logic=2, double=8, special=1, branches=True),
+    r"(rcp|sqrt)\.r[nzmp]": Code(13, logic=1, special=1, branches=True),
+    r"div\.r[nzmp]": Code(17, logic=1, special=1, branches=True),
     r"div\.(full|approx)": Code(3, special=1),
     r"(ex2|lg2|rcp|sqrt|rsqrt)\.approx\.f32": Code(4, logic=1, special=1),  # subnormals are scaled
     r"ex2|lg2|sin|cos|tanh|rcp|sqrt|rsqrt|popc|clz|brev|bfind": Code(1, special=1),
-    r"(div|rem)" + _WIDE: Code(26, logic=10, integer_multiply=5, special=3),  # where the values fit 32 bits
-    r"div|rem": Code(22, logic=10, integer_multiply=5, special=3),
+    r"(div|rem)" + _WIDE: Code(133, logic=50, integer_multiply=30, special=3, branches=True),
+    r"div|rem": Code(31, logic=16, integer_multiply=5, special=3),
     r"cvt.*\.(f64|[su]64\.f|f\d+\.[su]64)": Code(1, special=1),
     r"cvt.*\.b?f16(x2)?\.f32|cvt.*\.f32\.(b?f16|[su]32)|cvt.*x2": Code(1, logic=1),
     r"cvt\.r[nzmp]i|cvt.*\.f32\.[su]": Code(1, special=1),
@@ -47,7 +49,8 @@ _CODES = {
     r"(mul|mad)\.(wide|hi)": Code(1, integer_multiply=2),
     r"mul|mad|dp4a|dp2a": Code(1, integer_multiply=1),
     r"(add|sub|neg|shl)" + _WIDE: Code(2, logic=1),
-    r"add|sub|neg|shl|bra|ret|exit": Code(1),
+    r"add|sub|neg|shl|ret|exit": Code(1),
+    r"bra": Code(2),
     r"shfl|redux|match|movmatrix": Code(1, shuffles=1),
     r"(min|max|abs)" + _WIDE: Code(4, logic=4),
     r"(setp|selp|and|or|xor|not|shr)" + _WIDE: Code(2, logic=2),
@@ -72,16 +75,36 @@ def _fuses(first: str, second: str) -> bool:
     return any(re.match(before, first) and re.match(after, second) for before, after in _FUSED)
 
 
+def _free(sites: list[Instruction]) -> set[Instruction]:
+    """Those whose result is a constant, and those that only add a constant to an address, which has a field for it."""
+    makers = Counter(x for site in sites for x in results_and_sources(site)[0])
+    uses = Counter(x for site in sites for x in results_and_sources(site)[1])
+    bases = Counter(x.base for site in sites for x in addresses_of(site))
+    free, known = set[Instruction](), set[Register]()
+    for site in (site for site in sites if role_of(site) is Role.ARITHMETIC and site.name != "elect"):
+        results, sources = results_and_sources(site)
+        is_constant = all(isinstance(x, int | float) or x in known for x in site.operands[1:])
+        if results and (is_constant or not sources):
+            free.add(site)
+            known |= {x for x in results if is_constant and makers[x] == 1}
+        elif site.name == "add" and isinstance(site.operands[2], int) and uses[results[0]] == bases[results[0]]:
+            free.add(site)
+    return free
+
+
 def machine_code(blocks: list[Block]) -> dict[Instruction, Code]:
     """That of each arithmetic instruction."""
     uses = Counter(x for block in blocks for site in block.instructions for x in results_and_sources(site)[1])
+    free = _free([site for block in blocks for site in block.instructions])
     codes: dict[Instruction, Code] = {}
     for block in blocks:
         makers: dict[Register, Instruction] = {}
         for site in (site for site in block.instructions if role_of(site) is Role.ARITHMETIC):
             results, sources = results_and_sources(site)
-            is_known = bool(results) and not sources and site.name != "elect"
-            codes[site] = NOTHING if is_known else _code(site.opcode)
+            if site in free:
+                codes[site] = NOTHING
+                continue
+            codes[site] = _code(site.opcode)
             feeders = [makers[x] for x in sources if x in makers and uses[x] == 1]
             if maker := next((x for x in feeders if _fuses(x.opcode, site.opcode)), None):
                 codes[maker] = NOTHING

@@ -1,6 +1,7 @@
 """A kernel cut down to what steers it, with probes in place of its memory instructions."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -14,7 +15,9 @@ from cutlass_numba.emulator.timing.sites import ACCESSES, Role, role_of
 from cutlass_numba.emulator.timing.steering import Steering
 
 _EQUALITY = re.compile(r"setp\.(eq|ne)\..*[sub]\d+$")
-_PROBES = {
+# If all the lanes of a warp name one address, ptxas combines their values for these, and one lane makes the update.
+_COMBINABLE = re.compile(r"(atom|red).*\.(add\.[su]\d+|(min|max|and|or|xor)\.[sub]32)$")
+_PROBES: dict[Role, Callable[[Decoder], Operation | None]] = {
     **dict.fromkeys(ACCESSES, probes.at_access),
     Role.ASYNC_COPY: probes.at_async_copy,
     Role.BULK_COPY: probes.at_bulk_copy,
@@ -40,6 +43,8 @@ def outline(ptx: str, name: str | None) -> Outline:
     def stand_in(decoder: Decoder) -> tuple[Operation | None, bool]:
         site, steers = decoder.site, decoder.site in steering.sites
         probe = probes.at_equality if steers and _EQUALITY.match(site.opcode) else _PROBES.get(role_of(site))
+        if _COMBINABLE.match(site.opcode) and steering.is_uniform(site):
+            return probes.at_access(decoder, is_combined=True), steers
         return probe(decoder) if probe else None, steers
 
     with np.errstate(all="ignore"):

@@ -99,7 +99,12 @@ def _matrix_places(decoder: Decoder) -> Places:
     return places
 
 
-def at_access(decoder: Decoder) -> Operation | None:
+def _first_of_each_warp(lanes: Array, address: Array) -> tuple[Array, Array]:
+    first = np.unique(lanes // WARP, return_index=True)[1]
+    return lanes[first], address[first]
+
+
+def at_access(decoder: Decoder, is_combined: bool = False) -> Operation | None:
     site, space = decoder.site, space_of(decoder.site)
     if space in ("constant", "local"):
         return None
@@ -112,7 +117,7 @@ def at_access(decoder: Decoder) -> Operation | None:
     def run(w: Wave) -> None:
         looks, warps = w.part(Looks), len(w.active.warps)
         if looks.count(site, warps, is_far, most):
-            looks.add(site, space, warps, *places(w))
+            looks.add(site, space, warps, *(_first_of_each_warp(*places(w)) if is_combined else places(w)))
 
     return run
 
@@ -142,12 +147,18 @@ def _tensor_map(w: Wave, site: Instruction, address: int, lane: int) -> TensorMa
     return found
 
 
+def _stated_bytes(site: Instruction) -> object:
+    if site.name != "cp":
+        return lane_bytes(site)
+    return 0 if ".tensor" in site.opcode else site.operands[2]  # a tensor map has the size of its own box
+
+
 def at_bulk_copy(decoder: Decoder) -> Operation:
     op, site, operands = decoder.opcode, decoder.site, decoder.operands
     is_store, is_tiled, is_bulk = "bulk_group" in op, "tensor" in op, site.name == "cp"
     far = operands[0 if is_store or not is_bulk else 1]
     address, corner = decoder.address(far), [decoder.reader(item, "s32") for item in far.coordinates]
-    amount = decoder.reader(0 if is_tiled else operands[2] if is_bulk else lane_bytes(site), "u32")
+    amount = decoder.reader(_stated_bytes(site), "u32")
     signal = None if is_store else decoder.address(addresses_of(site)[-1])
     ranks = decoder.reader(operands[4 - is_tiled] if "multicast::cluster" in op else 0, "b16")
     decoder.cost = 8 * _PROBE_COST

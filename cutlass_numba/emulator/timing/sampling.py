@@ -21,6 +21,7 @@ from cutlass_numba.emulator.limits import assembled
 from cutlass_numba.emulator.memory import GlobalMemory
 from cutlass_numba.emulator.syntax import Instruction
 from cutlass_numba.emulator.timing.figures import FIGURES
+from cutlass_numba.emulator.timing.load_order import load_rounds
 from cutlass_numba.emulator.timing.outline import Outline, outline
 from cutlass_numba.emulator.timing.probes import Looks
 from cutlass_numba.emulator.timing.traffic import Memories, Room, Span, Traffic
@@ -28,7 +29,9 @@ from cutlass_numba.emulator.timing.walk import Visit, Walk
 from cutlass_numba.emulator.wave import Wave
 from cutlass_numba.gpus import Gpu, check_fit
 
-_SAMPLED_LANES, _SAMPLED_BLOCKS = 2048, 8
+_USUAL_THREADS, _SAMPLED_BLOCKS = 256, 8
+# Where one does this many times the work of another, more are sampled, as far as a number of their visits allows.
+_UNEVEN, _MOST_BLOCKS, _MOST_VISITS = 1.5, 64, 400_000
 # Steps of these fractions of two axes spread any number of samples evenly over both.
 _SPREAD = 0.7548776662, 0.5698402910, 0.6180339887
 #: An earlier launch is run in full, if it steers a later one and takes no more warp instructions than this.
@@ -46,6 +49,8 @@ class Sample:
     registers: int
     shared_bytes: int
     spill_bytes: int
+    stack_bytes: int
+    load_rounds: dict[Instruction, int]
     overlaps: bool
     blocks: list[Block]
     log: list[Visit]
@@ -64,17 +69,30 @@ class _Earlier(NamedTuple):
     run: Callable[[], None]
 
 
-def _chosen(shape: Geometry, at_once: int) -> list[int]:
-    """Clusters from all over the grid. If all run at once the slowest decides, and that is often the first."""
+def _chosen(shape: Geometry, blocks: int) -> Geometry:
+    """About so many blocks from all over the grid, or fewer if they are large.
+
+    The first is among them, as it often has most to do. So is the second, to show what neighbours share; and in
+    a wide sample the last, to weigh against those two.
+    """
     clusters = math.prod(shape.cluster_grid)
-    wanted = max(min(_SAMPLED_LANES // shape.cluster_lanes, _SAMPLED_BLOCKS // shape.cluster_blocks), 2)
+    wanted = max(blocks * _USUAL_THREADS // max(shape.block_lanes, _USUAL_THREADS) // shape.cluster_blocks, 2)
     if clusters <= wanted:
-        return list(range(clusters))
-    start = 0 if math.prod(shape.grid) <= at_once else 0.5
-    places = [
-        (start + np.arange(wanted) * step) % 1 * side for step, side in zip(_SPREAD, shape.cluster_grid, strict=True)
-    ]
-    return sorted(set(np.ravel_multi_index(tuple(np.array(places, np.int64)), shape.cluster_grid, order="F").tolist()))
+        return replace(shape, chosen=range(clusters))
+    places = [np.arange(wanted) * step % 1 * side for step, side in zip(_SPREAD, shape.cluster_grid, strict=True)]
+    numbers = np.ravel_multi_index(tuple(np.array(places, np.int64)), shape.cluster_grid, order="F")
+    second = [1] if shape.cluster_blocks == 1 else []
+    last = [clusters - 1] if blocks > _SAMPLED_BLOCKS else []
+    return replace(shape, chosen=sorted({*numbers.tolist(), *second, *last}))
+
+
+def _is_uneven(walk: Walk, geometry: Geometry) -> bool:
+    """Whether some of the sampled blocks do much more than others."""
+    work, every = np.zeros(geometry.blocks), (1 << geometry.block_warps) - 1
+    for (block, warps), visits in Counter((visit.block, visit.warps) for visit in walk.log).items():
+        present = [(warps >> number * geometry.block_warps & every).bit_count() for number in range(geometry.blocks)]
+        work += np.multiply(present, visits * len(block.instructions))
+    return bool(work.max() > _UNEVEN * work.min())
 
 
 class Sampler:
@@ -103,8 +121,11 @@ class Sampler:
         dynamic_bytes = max(shared_bytes - kernel.program.linked.dynamic_offset, 0)
         check_fit(cubin, self.gpu, shape.block, shape.cluster, dynamic_bytes)
         room = self._room(shape, cubin.registers, cubin.shared_bytes + dynamic_bytes)
-        geometry = replace(shape, chosen=_chosen(shape, room.at_once))
+        geometry = _chosen(shape, _SAMPLED_BLOCKS)
         walk = self._walked(kernel, geometry, memory, shared_bytes)
+        wider = _chosen(shape, min(_MOST_BLOCKS, _MOST_VISITS // (len(walk.log) + 1)))
+        if wider.blocks > geometry.blocks and _is_uneven(walk, geometry):
+            geometry, walk = wider, self._walked(kernel, wider, memory, shared_bytes)
 
         looks, warps_in = walk.wave.part(Looks), walk.warps_in + walk.leaps.warps_in
         runs = Counter[Instruction]()
@@ -120,6 +141,8 @@ class Sampler:
                 registers=cubin.registers,
                 shared_bytes=cubin.shared_bytes + dynamic_bytes,
                 spill_bytes=cubin.spill_bytes,
+                stack_bytes=cubin.stack_bytes,
+                load_rounds=load_rounds(cubin.code, name, kernel.program.blocks),
                 overlaps=overlaps,
                 blocks=kernel.program.blocks,
                 log=walk.log,
@@ -144,8 +167,7 @@ class Sampler:
         in_turn = -(-blocks // min(-(-places // fitting), gpu.multiprocessors))
         resident = min(fitting, in_turn)
         l1_bytes = FIGURES[gpu.name].l1_bytes - resident * shared_bytes
-        # Each half of L2 keeps its own copy of what its multiprocessors read.
-        return Room(blocks, resident, min(places, blocks), in_turn, l1_bytes, gpu.l2_bytes // 2, self._warm)
+        return Room(blocks, resident, min(places, blocks), in_turn, l1_bytes, gpu.l2_bytes, self._warm)
 
     def _keep_warm(self, touched: list[Span]) -> None:
         spans = list({*self._warm, *touched})

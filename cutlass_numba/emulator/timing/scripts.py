@@ -1,5 +1,6 @@
 """Turns a walk's log into a script for each crew: up to four warps of a block that take the same path."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -23,10 +24,14 @@ class Crew(NamedTuple):
 
 @dataclass(frozen=True)
 class Script:
-    """One block's crews, and how many arrivals and copies of theirs complete each phase."""
+    """One block's crews, and how many arrivals and copies of theirs complete each phase.
+
+    `lockstep` is how much more a load straggles since the warps wait for the slowest of them, in doublings.
+    """
 
     crews: list[Crew]
     arrivals: Counter[int]
+    lockstep: float
 
     @property
     def length(self) -> int:
@@ -54,6 +59,17 @@ def _without_early_waits(steps: list[Step]) -> list[Step]:
     return kept[::-1]
 
 
+def _lockstep(crews: list[Crew]) -> float:
+    """Warps meet at barriers and at their block's end. Their luck evens out over the loads in between."""
+    loading = [crew for crew in crews if any(type(x) is Segment and x.transfers for x in crew.steps)]
+    if not loading:
+        return 0
+    steps = loading[0].steps
+    loads = sum(any(x.lines and not x.is_write for x in step.transfers) for step in steps if type(step) is Segment)
+    meetings = 1 + sum(type(step) is Note and step.act is Act.WAITS for step in steps)
+    return math.log2(sum(len(crew.warps) for crew in loading)) / math.sqrt(max(loads / meetings, 1))
+
+
 def script_of(sample: Sample, block: int, segments: Segments) -> Script:
     """That of one block of the sample. The others of its cluster are taken to keep pace with it."""
     warps = sample.geometry.block_warps
@@ -76,4 +92,4 @@ def script_of(sample: Sample, block: int, segments: Segments) -> Script:
             for piece in segments[visit.block]:
                 steps += [piece] if isinstance(piece, Segment) or role_of(piece) not in _NOTED else notes[piece]
         crews.append(Crew(members, _without_early_waits(steps)))
-    return Script(crews, arrivals)
+    return Script(crews, arrivals, _lockstep(crews))

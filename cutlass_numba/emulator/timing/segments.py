@@ -1,7 +1,7 @@
 """Cuts a basic block into segments: stretches of machine code that a warp runs without waiting for memory or others.
 
-ptxas moves each load as early as it can. So between two instructions that it may not pass, all the loads whose
-addresses are known start together, and whatever needs one of them comes in a later segment.
+Between two instructions that ptxas may not pass, all the loads whose addresses are known start together, unless the
+machine code shows otherwise. Whatever needs one of them comes in a later segment.
 """
 
 from collections import Counter, defaultdict
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from cutlass_numba.emulator.flow import JUMPS, Block
 from cutlass_numba.emulator.syntax import Instruction, Register
 from cutlass_numba.emulator.timing.costs import BANKS, ISSUE, PIPES, QUARTERS, Cost, Costs
-from cutlass_numba.emulator.timing.sites import Role, queue_of, results_and_sources, role_of
+from cutlass_numba.emulator.timing.sites import ACCESSES, Role, queue_of, results_and_sources, role_of
 
 _IN_ORDER = Role.BARRIER, Role.MBARRIER, Role.BULK_COPY, Role.COMMIT, Role.DRAIN, Role.FENCE
 
@@ -23,6 +23,7 @@ class Transfer:
     signal: Hashable = None
     after: float = 0  #: the cycles into its segment at which the last of them starts
     banks: float = 0
+    lines: float = 0  #: that come from device memory
     port: float = 0
     l2: float = 0
     memory: float = 0
@@ -33,6 +34,7 @@ class Transfer:
     def add(self, cost: Cost, after: float) -> None:
         self.after, self.banks = max(self.after, after), self.banks + cost.pipes.get(BANKS, 0)
         self.port, self.l2, self.memory = self.port + cost.port, self.l2 + cost.l2, self.memory + cost.memory
+        self.lines += cost.memory_lines
         self.avoids_l2 *= 1 - cost.waits_for_l2
         self.avoids_memory *= 1 - cost.waits_for_memory
 
@@ -52,6 +54,13 @@ class Segment:
 Piece = Segment | Instruction
 
 
+def _signal(site: Instruction, segment: Segment) -> Hashable:
+    """What an access to global memory completes."""
+    if role_of(site) is Role.ASYNC_COPY:
+        return queue_of(site)
+    return segment if results_and_sources(site)[0] else None
+
+
 def _in_flight(blocks: list[Block], costs: Costs) -> dict[Register, set[Instruction]]:
     """The loads from global memory that may be on their way to each register. A move is free, and does not wait."""
     sites = [site for block in blocks for site in block.instructions]
@@ -69,8 +78,8 @@ def _in_flight(blocks: list[Block], costs: Costs) -> dict[Register, set[Instruct
 class Segments(dict[Block, list[Piece]]):
     """For each basic block that ran: its segments, and between them the instructions that wait or signal."""
 
-    def __init__(self, blocks: list[Block], costs: Costs) -> None:
-        self._costs = costs
+    def __init__(self, blocks: list[Block], costs: Costs, load_rounds: dict[Instruction, int]) -> None:
+        self._costs, self._load_rounds = costs, load_rounds
         self._in_flight = _in_flight(blocks, costs)
         self._home: dict[Instruction, Segment] = {}
         # A segment, a load that it needs, and whether that is from an earlier visit to the same basic block.
@@ -105,16 +114,17 @@ class Segments(dict[Block, list[Piece]]):
         by_level: dict[int, list[Instruction]] = defaultdict(list)
         needs: list[tuple[int, Instruction, bool]] = []
         last_store: dict[bool, int] = {True: 0, False: 0}  # to global memory, and to any other
+        rounds: dict[int, list[Instruction]] = defaultdict(list)
         for site in sites:
             (results, sources), is_far, role = results_and_sources(site), self._costs[site].is_far, role_of(site)
             loads = {(x, False) for source in sources for x in awaited.get(source, ())}
             loads |= {(x, True) for source in sources if source not in awaited for x in self._in_flight.get(source, ())}
             level = max([bool(loads), *(levels.get(source, 0) for source in sources)])
-            if (
-                role in (Role.LOAD, Role.STORE, Role.ATOMIC)
-                and ".nc" not in site.opcode
-                and ".param" not in site.opcode
-            ):
+            if is_far and (number := self._load_rounds.get(site)):
+                rounds[number].append(site)
+                loads |= {(x, False) for x in rounds[number - 1]}
+                level = max([level, *(levels[y] for x in rounds[number - 1] for y in results_and_sources(x)[0])])
+            if role in ACCESSES and ".nc" not in site.opcode and ".param" not in site.opcode:
                 level = max(level, last_store[is_far])  # it may be the same address
                 if role is not Role.LOAD:
                     last_store[is_far] = level
@@ -149,7 +159,7 @@ class Segments(dict[Block, list[Piece]]):
                 (queued if role is Role.WGMMA and pipe != ISSUE else pipes)[pipe] += cycles  # type: ignore[assignment]
             if cost.is_far:
                 self._home[site] = segment
-                signal = queue_of(site) if role is Role.ASYNC_COPY else segment if results else None
+                signal = _signal(site, segment)
                 transfers.setdefault(signal, Transfer(signal, is_write=signal is None)).add(cost, start)
             elif role is Role.LOAD:
                 lead = max(lead, cost.latency)

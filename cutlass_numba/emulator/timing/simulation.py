@@ -1,6 +1,7 @@
 """One multiprocessor, running its blocks' scripts event by event. Each resource serves its requests in turn."""
 
 import heapq
+import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -56,21 +57,28 @@ class _Block:
 class _Agent:
     """A crew at work. `ready` has the time at which each signal completes, and `groups` those of committed groups."""
 
-    def __init__(self, block: _Block, crew: Crew) -> None:
-        self.block, self.row, self.warps = block, crew.warps, len(crew.warps)
+    def __init__(self, block: _Block, crew: Crew, copies: int) -> None:
+        self.block, self.row, self.warps = block, crew.warps, len(crew.warps) * copies
         self.ready: dict[Hashable, float] = {}
         self.groups: dict[str, list[float]] = defaultdict(list)
         self.life: Iterator[float | None] = iter(())
 
 
 class Multiprocessor:
-    """Runs `scripts`, `resident` at a time. `spent` has the warps' cycles at each segment and each wait."""
+    """Runs `scripts`, `resident` at a time. `spent` has the warps' cycles at each segment and each wait.
 
-    def __init__(self, costs: Costs, scripts: list[Script], resident: int, block_warps: int) -> None:
-        self.costs, self.figures = costs, costs.figures
-        self.resident_warps, self.block_warps = resident * block_warps, block_warps
+    `others_work` is that of the average multiprocessor, as a share of this one's. Each script stands for `in_step`
+    blocks that do everything together.
+    """
+
+    def __init__(
+        self, costs: Costs, scripts: list[Script], resident: int, block_warps: int, others_work: float, in_step: int = 1
+    ) -> None:
+        self.costs, self.figures, self.others_work, self.in_step = costs, costs.figures, others_work, in_step
+        self.resident_warps, self.block_warps = resident * block_warps * in_step, block_warps
         self.free = [0.0 for _ in PIPES]
-        self.port_free = self.l2_free = self.reads_free = self.memory_free = self.memory_busy = 0.0
+        self.port_free = self.l2_free = self.memory_free = self.memory_busy = 0.0
+        self.reads_free = float(self.figures.memory_latency)
         self.now = self.next_start = self.l2_busy = 0.0
         self.ends: list[float] = []  # of the blocks
         self.steps_done = 0
@@ -104,7 +112,7 @@ class Multiprocessor:
             self.next_start = time + max(f.block_interval, f.warp_interval * self.block_warps)
             block = _Block(script, len(script.crews), is_drawn)
             for crew in script.crews:
-                agent = _Agent(block, crew)
+                agent = _Agent(block, crew, self.in_step)
                 agent.life = self._live(agent, crew)
                 heapq.heappush(self._events, (time, next(self._order), agent))
 
@@ -148,7 +156,7 @@ class Multiprocessor:
         worked = end
         for transfer in segment.transfers:
             start = max(now + transfer.after, min(max(banks_free, now) + transfer.banks * warps, worked))
-            landed = self._transfer(transfer, start, warps)
+            landed = self._transfer(transfer, start, warps, agent.block.script)
             if transfer.signal is None:
                 end = max(end, landed - _STORES_QUEUED)
             else:
@@ -172,28 +180,30 @@ class Multiprocessor:
         self._draw(agent, Activity(TENSOR_CORES, WORKING, done - QUARTERS * dict(segment.wgmma)[TENSOR], done))
         agent.ready["wgmma"] = done + latency
 
-    def _transfer(self, transfer: Transfer, start: float, times: int) -> float:
+    def _transfer(self, transfer: Transfer, start: float, times: int, script: Script) -> float:
         """When the data has arrived, or a store has been taken."""
-        f, now, memory = self.figures, self.now, transfer.memory * times
+        f, now, memory = self.figures, self.now, transfer.memory * times * self.others_work
         self.port_free = max(self.port_free, now) + transfer.port * times
-        self.l2_free = max(self.l2_free, now) + transfer.l2 * times
+        self.l2_free = max(self.l2_free, now) + transfer.l2 * times * self.others_work
         self.memory_free = max(self.memory_free, now) + memory
         self.memory_busy += memory
-        self.l2_busy += max(transfer.l2, transfer.port) * times
-        served = max(start, self.port_free, self.l2_free, self.memory_free - _WRITES_HELD)
+        self.l2_busy += max(transfer.l2 * self.others_work, transfer.port) * times
+        held = max(self.l2_free, self.memory_free - _WRITES_HELD)
         if transfer.is_write:
-            return served
+            return max(start, self.port_free, held)
+        # Multiprocessors fall out of step, so a burst is not held to its share of L2 or device memory for long.
         self.reads_free = max(self.reads_free, now) + memory
-        load = self.memory_busy / max(self.memory_free, now + f.memory_latency)
-        from_memory = max(self.reads_free - served, 0) + f.memory_latency + f.loaded_latency * load**2 - f.l2_latency
-        from_l2 = served - start + f.l2_latency - f.l1_latency
-        return start + f.l1_latency + (1 - transfer.avoids_l2) * from_l2 + (1 - transfer.avoids_memory) * from_memory
+        sent, load = max(start, self.port_free), self.memory_busy / max(self.memory_free, now + f.memory_latency)
+        slowest = f.straggle * (math.log2(max(transfer.lines, 1)) + script.lockstep)
+        from_l1, from_l2 = start + f.l1_latency, max(sent + f.l2_latency, held)
+        from_memory = max(sent + f.memory_latency + f.loaded_latency * load**2 + slowest, self.reads_free, from_l2)
+        return from_memory - transfer.avoids_memory * (from_memory - from_l2) - transfer.avoids_l2 * (from_l2 - from_l1)
 
     def _copy(self, agent: _Agent, site: Instruction, is_store: bool) -> float:
         transfer, cost = Transfer(is_write=is_store), self.costs.copies[site]
         transfer.add(cost, 0)
-        self.free[BANKS] = max(self.free[BANKS], self.now) + transfer.banks
-        landed = self._transfer(transfer, self.now + transfer.banks * is_store, 1) + self.figures.bulk_latency
+        self.free[BANKS] = max(self.free[BANKS], self.now) + transfer.banks * self.in_step
+        landed = self._transfer(transfer, self.now + transfer.banks * is_store, self.in_step, agent.block.script)
         self._draw(agent, Activity(COPIES, WORKING, self.now, landed))
         return landed
 
@@ -203,9 +213,8 @@ class Multiprocessor:
             if phase.lacks > 0:
                 self._waiting[agent] = phase
                 yield None
-            if role_of(note.site) is Role.MBARRIER:
-                latency = f.mbarrier
-            else:
+            latency = 0.0  # an mbarrier is polled by a loop, whose instructions have their own time
+            if role_of(note.site) is not Role.MBARRIER:
                 latency = f.cluster_barrier if ".cluster" in note.site.opcode else f.barrier
                 latency += f.barrier_per_warp * self.block_warps
             state = FOR_MEMORY if phase.has_copies and phase.time > start else FOR_WARPS

@@ -76,6 +76,10 @@ def space_of(site: Instruction) -> str:
     return "constant" if space in ("param", "const") else space
 
 
+def is_write(site: Instruction) -> bool:
+    return role_of(site) is Role.STORE or "bulk_group" in site.opcode
+
+
 def queue_of(site: Instruction) -> str:
     """The asynchronous work that it adds to, commits or waits for."""
     if site.name == "wgmma":
@@ -90,10 +94,10 @@ def results_and_sources(site: Instruction) -> tuple[list[Register], list[Registe
 
 
 def lane_bytes(site: Instruction) -> int:
-    """How much a lane moves. A lane of `ldmatrix`, `stmatrix` or WMMA stands for 16 bytes of a matrix."""
+    """How much a lane moves. A lane of `ldmatrix`, `stmatrix`, WMMA or TMA stands for 16 bytes of a matrix."""
     if role_of(site) is Role.ASYNC_COPY:
         return int(site.operands[2])
-    if site.name in ("ldmatrix", "stmatrix", "wmma"):
+    if site.name in ("ldmatrix", "stmatrix", "wmma", "cp"):
         return 16
     count, kind = opcode_of(site).vector
     return count * BITS[kind] // 8

@@ -3,15 +3,17 @@
 Tensor cores and bulk copies never run, so a branch on their results sees whatever was there before.
 """
 
+import re
 from collections import defaultdict
 from typing import Any
 
 from cutlass_numba.emulator.flow import JUMPS
 from cutlass_numba.emulator.registers import registers_in
-from cutlass_numba.emulator.syntax import Address, Instruction, Register, Variable
+from cutlass_numba.emulator.syntax import Address, Instruction, Register, Special, Variable
 from cutlass_numba.emulator.timing.sites import ACCESSES, Role, addresses_of, results_and_sources, role_of, space_of
 
 _NEVER_RUN = Role.MMA, Role.WGMMA, Role.BULK_COPY, Role.MBARRIER, Role.IGNORED
+_OF_THE_LANE = re.compile(r"%?(tid|lane)")
 _WRITERS = Role.STORE, Role.ATOMIC, Role.ASYNC_COPY
 _PASSES_POINTERS = ("mov", "add", "sub", "cvta", "cvt", "selp", "mapa", "and", "or", "xor")
 
@@ -72,6 +74,19 @@ class Steering:
             self._writers = [writer for writer in self._writers if writer not in writers]
             for writer in writers:
                 self._keep(writer)
+
+    def is_uniform(self, site: Instruction) -> bool:
+        """Whether the code shows that all the lanes of a warp give it one address."""
+        waiting, seen = registers_in(addresses_of(site)), set[Register]()
+        while waiting:
+            if (register := waiting.pop()) not in seen:
+                seen.add(register)
+                for source in self.definitions[register]:
+                    names = [x.name for x in source.operands if type(x) is Special]
+                    if role_of(source) is Role.ATOMIC or any(map(_OF_THE_LANE.match, names)):
+                        return False
+                    waiting += results_and_sources(source)[1]
+        return True
 
     def may_alias(self, first: Instruction, second: Instruction) -> bool:
         spaces = {space_of(first), space_of(second)}
