@@ -125,8 +125,9 @@ def with_one_block(x, y):
 
 # %% [markdown]
 # `cn.emulator.estimate` says how long an H100 would take, and what holds the kernel back: its *bound*. It is a model
-# and not a measurement, so trust a factor of two and not a few percent. It computes no results, so it is quick even on
-# large arrays, and zeros will do for their values. Later lessons explain the other things that it prints.
+# and not a measurement: usually within a fifth of the truth, and seldom out by a factor of two. It computes no results,
+# so it is quick even on large arrays, and zeros will do for their values. Later lessons explain the other things that
+# it prints.
 
 # %%
 x, y = np.zeros((2, 1 << 20), np.float32)

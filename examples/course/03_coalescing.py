@@ -97,7 +97,8 @@ print("Before, down a column:", before, "After, along a row:", after, sep="\n\n"
 
 # %% [markdown]
 # The second rule of speed: **neighbouring lanes should touch neighbouring addresses**. For NumPy's usual order, that
-# means that `threadIdx.x` belongs in the last index.
+# means that `threadIdx.x` belongs in the last index. What remains is mostly waiting for each load, which the estimate
+# calls *latency*, and lesson 5 explains.
 #
 # `cn.viz.accesses` draws the loads and stores of any kernel that you have estimated. Use it on your own.
 

@@ -86,9 +86,9 @@ picture
 # %% [markdown]
 # ## The other way
 #
-# With two blocks, only 8 * 128 bytes are on their way, where 13 KB are needed. More warps are one cure. The other is
-# for each warp to ask for more at a time. A load does not stop a thread; only the *use* of its result does. So a thread
-# that starts 16 loads and then uses them waits once, and not 16 times.
+# With two blocks, only 8 * 128 bytes are on their way, where 13 KB are needed. More warps are one cure, though even
+# all 64 make only 8 KB. The other is for each warp to ask for more at a time. A load does not stop a thread; only the
+# *use* of its result does. So a thread that starts 16 loads and then uses them waits once, and not 16 times.
 
 # %%
 patient = cn.emulator.estimate(lambda: run(x, y, 16, 100_000))

@@ -150,7 +150,7 @@ after = cn.emulator.estimate(lambda: multiply(a, w.T, d))
 print("Before, ordinary arithmetic:", before, "After, tensor cores:", after, sep="\n\n")
 
 # %% [markdown]
-# That is a large gain, and yet the tensor cores are idle most of the time. With arithmetic this fast, all the remaining
+# That is a large gain, and yet the tensor cores are idle half of the time. With arithmetic this fast, all the remaining
 # lessons are about keeping it fed.
 #
 # ## Exercise

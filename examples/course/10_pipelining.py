@@ -123,7 +123,7 @@ cn.testing.assert_gemm_close(d, a, w.T)
 #
 # `one_stage` is lesson 9's kernel, from the library's parts. The two kernels move the same bytes and do the same
 # arithmetic, so no count could show the difference. It lies only in what overlaps. D has 128 tiles here, so each block
-# has a multiprocessor to itself, and no other block can fill its gaps.
+# has a multiprocessor to itself, and no other block can fill its gaps. The estimate calls that "too few blocks".
 
 
 # %%

@@ -156,7 +156,7 @@ before, after = (
 print("Before, cp.async:", before, "After, TMA:", after, sep="\n\n")
 
 # %% [markdown]
-# The copying has all but vanished from the threads' work, and the time has moved much less. The copies were already
+# The copying has all but vanished from the threads' work, and the time has hardly moved. The copies were already
 # hidden, and what remains is `ldmatrix` and `mma.sync`. TMA pays in full only with the instruction of the next lesson,
 # which is too fast for threads to feed.
 #

@@ -182,8 +182,11 @@ after = cn.emulator.estimate(lambda: multiply(a, w.T, d))
 print("Before, a block for each tile:", before, "After, a block for each multiprocessor:", after, sep="\n\n")
 
 # %% [markdown]
-# In the timeline, find the producer, which mostly waits for room. Then find the end of a tile: the persistent block's
-# copies go on while its consumers store.
+# The gain is small, as the next limit is close behind: these consumers store a few bytes at a time, which crowds L2.
+# Lesson 16 leaves that to TMA.
+#
+# In the timeline, find the producer, warp 8, which mostly waits for room. Then find the end of a tile: the persistent
+# block's copies go on while its consumers store.
 
 # %%
 picture = cn.viz.timeline({"Before, a block for each tile": before, "After, persistent": after})

@@ -29,7 +29,7 @@ def tensor_cores(estimate):
 CLAIMS = {
     1: lambda x: x["before"].bound == "too few blocks" and gain(x) > 100,
     2: lambda x: x["before"].bound == "too few blocks" and gain(x) > 10 and x["after"].utilization["arithmetic"] < 0.15,
-    3: lambda x: x["before"].bound == "L1" and gain(x) > 5,
+    3: lambda x: (x["before"].bound, x["after"].bound) == ("L1", "latency") and gain(x) > 5,
     4: lambda x: 3.8 < gain(x) < 4.2 and 60e-6 < x["after"].seconds < 80e-6 and x["heavy"].bound == "arithmetic",
     5: lambda x: x["before"].bound == "latency" and gain(x) > 2 and x["patient"].seconds < x["after"].seconds,
     6: lambda x: 1.1 < gain(x) < 4 and x["after"].bound == "shared memory",
@@ -39,9 +39,9 @@ CLAIMS = {
     10: lambda x: gain(x) > 1.2 and tensor_cores(x["after"]) > tensor_cores(x["before"]),
     11: lambda x: gain(x) > 1.1,
     12: lambda x: gain(x) > 1.5 and x["whole"].seconds > 5 * x["sliced"].seconds,
-    13: lambda x: 0.95 < gain(x) < 1.3,
+    13: lambda x: 0.95 < gain(x) < 1.1,
     14: lambda x: gain(x) > 1.2,
-    15: lambda x: gain(x) > 1.03,
+    15: lambda x: 1.02 < gain(x) < 1.2 and x["after"].bound == "L2",
     16: lambda x: gain(x) > 1.15 and x["after"].seconds < 1.1 * x["library"].seconds,
 }
 
