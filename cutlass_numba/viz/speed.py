@@ -81,6 +81,8 @@ def roofline(estimates: Estimates) -> Picture:
     left, right = min(intensities) / 8, max(intensities) * 8
 
     def draw(figure: "Figure") -> None:
+        from matplotlib.ticker import LogLocator
+
         axes = figure.subplots()
         top = max(roofs.values())
         axes.loglog([left, top / slope], [left * slope, top], color="0.25")
@@ -100,6 +102,8 @@ def roofline(estimates: Estimates) -> Picture:
         for axis in axes.xaxis, axes.yaxis:
             axis.set_major_formatter("{x:,g}")
             axis.set_minor_formatter("")
+        if np.ptp(np.log10(axes.get_ylim())) < 2:  # or it might have a single number on it
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.grid(color="0.92")
         figure.legend(loc=_BELOW, fontsize=9, frameon=False)
 
