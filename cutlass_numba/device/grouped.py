@@ -23,6 +23,8 @@ _FIXED: dict[str, Any] = {"split_k": 1, "split_k_mode": "parallel", "swap_operan
 _NO_CLUSTER = 1, 1, 1
 _ROW_OF_TWO = 1, 2, 1
 _WAVES_TO_SHARE = 2  # from here on, the L2 cache is what limits blocks that each load their own tiles
+# The cost model takes the groups to be equal. Real ones each leave half a tile of rows empty, on average.
+_TALLEST, _ROWS_FOR_TALLER = 128, 2048
 
 
 def _as_one_group(problem: Problem) -> Problem:
@@ -64,6 +66,9 @@ class GroupedPlanner(Planner):
         extent = extent._replace(m=ceil_div(extent.m, extent.batch))
         alone = self.chosen(problem, form, extent, backend, cluster=_NO_CLUSTER)
         tile = alone.config.threadblock
+        if tile[0] > _TALLEST and extent.m < _ROWS_FOR_TALLER and self.given.warp is None:
+            alone = self.chosen(problem, form, extent, backend, threadblock=(_TALLEST, *tile[1:]), cluster=_NO_CLUSTER)
+            tile = alone.config.threadblock
         rows, columns = ceil_div(problem.m, tile[0]), ceil_div(problem.n, tile[1])
         is_large = rows * columns >= _WAVES_TO_SHARE * backend.multiprocessors
         if alone.family.multicasts and not form.gathers[0] and is_large and columns % 2 == 0:
