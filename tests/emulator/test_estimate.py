@@ -103,6 +103,17 @@ def test_lanes_that_add_to_one_integer_take_turns_unless_the_code_shows_that_it_
     assert estimate(lambda: count_by[1024, 256](counts, index)).seconds > 15 * combined.seconds
 
 
+def test_a_warps_reduction_is_not_taken_for_an_atomic():
+    warp_sum = cn.inline_ptx("redux.sync.add.s32 $0, $1, 0xffffffff;", "=r,r")
+
+    @cn.jit
+    def count_lanes(counts):
+        counts[cuda.grid(1)] = warp_sum(np.int32(1))
+
+    counts = np.zeros(1 << 22, np.int32)
+    assert estimate(lambda: count_lanes[1 << 14, 256](counts)).memory_bytes == pytest.approx(counts.nbytes, rel=0.01)
+
+
 def test_one_block_is_too_few():
     assert estimate(lambda: horner[1, 256](np.zeros(256, np.float32), np.array([100]))).bound == "too few blocks"
 

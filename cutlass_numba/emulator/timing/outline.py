@@ -43,7 +43,7 @@ def outline(ptx: str, name: str | None) -> Outline:
     def stand_in(decoder: Decoder) -> tuple[Operation | None, bool]:
         site, steers = decoder.site, decoder.site in steering.sites
         probe = probes.at_equality if steers and _EQUALITY.match(site.opcode) else _PROBES.get(role_of(site))
-        if _COMBINABLE.match(site.opcode) and steering.is_uniform(site):
+        if role_of(site) is Role.ATOMIC and _COMBINABLE.match(site.opcode) and steering.is_uniform(site):
             return probes.at_access(decoder, is_combined=True), steers
         return probe(decoder) if probe else None, steers
 
