@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 
+import joblib
 import numpy as np
 import pytest
 from support.arrays import small_integers
@@ -63,3 +64,19 @@ def test_roots_cache_serves_other_users_only_while_nobody_else_can_write_it():
         assert compiles("use") == 0
         os.chmod(f"{folder}/v1-0", 0o775)
         assert compiles("use") == 1
+
+
+IN_PARALLEL = """
+import numpy as np, cutlass_numba as cn
+from cutlass_numba.runtime import compile_count
+a, b, bias = np.ones((8, 256), np.float16), np.ones((256, 256), np.float16), np.ones(256, np.float16)
+with cn.options(gpu="H100"):
+    cn.precompile(a, b, m=[1, 4096], epilogue=lambda x: cn.math.gelu(x + bias))
+print(compile_count())
+"""
+
+
+@pytest.mark.skipif(joblib.cpu_count() < 2, reason="one core has no workers")
+def test_the_caller_compiles_nothing_that_its_workers_have(tmp_path):
+    environment = os.environ | {"CUTLASS_NUMBA_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    assert int(subprocess.check_output([sys.executable, "-c", IN_PARALLEL], env=environment)) == 0

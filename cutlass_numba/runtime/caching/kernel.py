@@ -21,6 +21,8 @@ from cutlass_numba.runtime.settings import is_profiling
 from cutlass_numba.target import Target, target_named
 
 _MAX_IN_MEMORY = 2048
+# Numba's settings, less those that change no kernel and that pools of workers and containers set for themselves.
+_NUMBA_SETTING = re.compile(r"NUMBA_(?!NUM_THREADS|THREADING_LAYER|CACHE_DIR)")
 _compiles: list[None] = []  # appending is atomic, where `+= 1` is not
 
 
@@ -159,7 +161,7 @@ def _identify(recipe: Recipe) -> Fingerprint:
 
 
 def _key(recipe: Recipe, identity: Fingerprint) -> str:
-    numba_settings = {name: os.environ[name] for name in sorted(os.environ) if name.startswith("NUMBA_")}
+    numba_settings = {name: os.environ[name] for name in sorted(os.environ) if _NUMBA_SETTING.match(name)}
     # Line information holds the paths of the library's files too.
     library = sources.digest(), sources.ROOT if recipe.lineinfo else ""
     return json.dumps([identity.digest, library, toolchain_versions(), numba_settings])
