@@ -16,7 +16,7 @@ from cutlass_numba.arch.memory import concatenate, shared_load
 from cutlass_numba.arch.mma import MmaAtom
 from cutlass_numba.arch.warp import lane_index
 from cutlass_numba.compiler import Component, Fragment, Pointer, device_function, unroll
-from cutlass_numba.layout.swizzle import SharedTile
+from cutlass_numba.layout.swizzle import SharedTile, SwizzledTile
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,11 @@ class MultiplicandIterator(Component):
 
     @device_function
     def address(self, stage: Pointer, origin: Any, mn: int, k: int) -> Pointer:
-        return stage.offset_bytes(self.tile.step(origin, k, mn) if self.k_major else self.tile.step(origin, mn, k))
+        step = (k, mn) if self.k_major else (mn, k)
+        if isinstance(self.tile, SwizzledTile):  # with the constant last, no register is spent on each load's offset
+            flipped, added = self.tile.step_terms(*step)
+            return stage.offset_bytes(origin ^ flipped).offset_bytes(added)
+        return stage.offset_bytes(self.tile.step(origin, *step))
 
     def origin(self, mn: Any, k: Any) -> Any:
         """This lane's offset in the tile, for a warp whose part of it starts at (mn, k)."""

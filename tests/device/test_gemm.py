@@ -193,6 +193,12 @@ def default_resources(dtype, size, layouts, arch):
     assert resources.spill_bytes <= 32 and resources.shared_bytes <= TARGETS[arch].shared_bytes, resources
 
 
+def test_float64_read_across_its_lines_spills_nothing():
+    a, b = np.empty((256, 256), order="F"), np.empty((256, 256))
+    with cn.options(gpu="H100"):
+        assert cn.plan(a, b, config=config("tensorop", (64, 128, 16), split_k=1)).resources.spill_bytes == 0
+
+
 ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
 
 
