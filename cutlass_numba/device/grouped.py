@@ -5,10 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from cutlass_numba.device.api import gemm, planner_for, split_keywords
-from cutlass_numba.device.choice import Hierarchy, invariance
-from cutlass_numba.device.choice.serving import choose_for
+from cutlass_numba.device.choice import Hierarchy
 from cutlass_numba.device.planner import Planner
-from cutlass_numba.device.problem import WORKSPACE_SLOT, Arguments, Extent, Form, Problem, Settings, View, lower
+from cutlass_numba.device.problem import WORKSPACE_SLOT, Arguments, Problem, Settings, View, lower
 from cutlass_numba.device.schedule import Schedule, listed_schedule, offsets_schedule
 from cutlass_numba.errors import ConfigError, DTypeError, ShapeError
 from cutlass_numba.layout.coord import ceil_div
@@ -21,10 +20,6 @@ from cutlass_numba.threadblock.mma_mixed_input import MmaMixedInput
 
 _FIXED: dict[str, Any] = {"split_k": 1, "split_k_mode": "parallel", "swap_operands": False}
 _NO_CLUSTER = 1, 1, 1
-_ROW_OF_TWO = 1, 2, 1
-_WAVES_TO_SHARE = 2  # from here on, the L2 cache is what limits blocks that each load their own tiles
-# The cost model takes the groups to be equal. Real ones each leave half a tile of rows empty, on average.
-_TALLEST, _ROWS_FOR_TALLER = 128, 2048
 
 
 def _as_one_group(problem: Problem) -> Problem:
@@ -42,12 +37,6 @@ class GroupedPlanner(Planner):
                 raise ConfigError(f"a grouped GEMM cannot have {name}={getattr(self.given, name)!r}; leave it out")
         self.given = replace(self.given, **_FIXED)
 
-    def chosen(self, problem: Problem, form: Form, extent: Extent, backend: Backend, **fields: Any) -> Hierarchy:
-        """As `modelled`, with these `fields` of the configuration where the caller gave none."""
-        given = replace(self.given, **{name: x for name, x in fields.items() if getattr(self.given, name) is None})
-        hierarchy = choose_for(problem, form, extent, given, self.machine(backend))
-        return invariance.checked(problem, hierarchy) if self.is_invariant else hierarchy
-
     def check_cluster(self, axes: str, divided: str) -> None:
         """A cluster may span only these `axes`."""
         if any(n > 1 and axis not in axes for axis, n in zip("MNK", self.given.cluster or _NO_CLUSTER, strict=True)):
@@ -60,20 +49,11 @@ class GroupedPlanner(Planner):
         return offsets_schedule(problem, hierarchy, backend)
 
     def for_rows(self, problem: Problem, backend: Backend) -> Hierarchy:
+        """A group may start at any row, so M cannot be the axis along which loads are 16 bytes wide."""
         self.check_cluster("N", "stacked rows")
         form, extent = problem.form, problem.extent
-        form = form._replace(k_major=(True, form.k_major[1]))  # a group may start at any row
-        extent = extent._replace(m=ceil_div(extent.m, extent.batch))
-        alone = self.chosen(problem, form, extent, backend, cluster=_NO_CLUSTER)
-        tile = alone.config.threadblock
-        if tile[0] > _TALLEST and extent.m < _ROWS_FOR_TALLER and self.given.warp is None:
-            alone = self.chosen(problem, form, extent, backend, threadblock=(_TALLEST, *tile[1:]), cluster=_NO_CLUSTER)
-            tile = alone.config.threadblock
-        rows, columns = ceil_div(problem.m, tile[0]), ceil_div(problem.n, tile[1])
-        is_large = rows * columns >= _WAVES_TO_SHARE * backend.multiprocessors
-        if alone.family.multicasts and not form.gathers[0] and is_large and columns % 2 == 0:
-            return self.chosen(problem, form, extent, backend, threadblock=tile, cluster=_ROW_OF_TWO)
-        return alone
+        form = form._replace(k_major=(True, form.k_major[1]), is_stacked=True)
+        return self.modelled(problem, form, extent._replace(m=ceil_div(extent.m, extent.batch)), backend)
 
     def for_k(self, problem: Problem, backend: Backend) -> Hierarchy:
         """A group may start at any element of K, so K cannot be the axis along which loads are 16 bytes wide."""
@@ -85,7 +65,7 @@ class GroupedPlanner(Planner):
         form, extent = problem.form._replace(k_major=(False, False), gathers=(False, False)), problem.extent
         extent = extent._replace(k=ceil_div(extent.k, extent.batch))
         for fields in {}, {"op_class": "tensorop"}:
-            hierarchy = self.chosen(problem, form, extent, backend, **fields)
+            hierarchy = self.modelled(problem, form, extent, backend, **fields)
             if not any(hierarchy.form.k_major) and not isinstance(hierarchy.mainloop, MmaMixedInput):
                 return hierarchy
         if form.bits < 8:
@@ -107,7 +87,7 @@ class GroupedPlanner(Planner):
             raise DTypeError("the groups are not all quantised in the same way; give each kind a call of its own")
         largest = max(problems, key=lambda problem: problem.m * problem.n * problem.k)
         extent = largest.extent._replace(batch=len(calls))
-        hierarchy = self.chosen(largest, largest.form, extent, backend, cluster=_NO_CLUSTER)
+        hierarchy = self.modelled(largest, largest.form, extent, backend, cluster=_NO_CLUSTER)
         return self.schedules.keep(key, listed_schedule(problems, hierarchy, backend))
 
 

@@ -137,9 +137,14 @@ class Planner:
         tuned = tuning.stored_hierarchy(problem, self.given, machine) if is_tuned else None
         return tuned or self.modelled(problem, problem.form, problem.extent, backend)
 
-    def modelled(self, problem: Problem, form: Form, extent: Extent, backend: Backend) -> Hierarchy:
-        """The cost model's choice for `problem`, taken as one of this form and these sizes."""
-        hierarchy = choose_for(problem, form, extent, self.given, self.machine(backend))
+    def modelled(self, problem: Problem, form: Form, extent: Extent, backend: Backend, **fields: Any) -> Hierarchy:
+        """The cost model's choice for `problem`, taken as one of this form and these sizes.
+
+        The `fields` fill in what the caller's configuration leaves open.
+        """
+        added = {name: x for name, x in fields.items() if getattr(self.given, name) is None}
+        given = replace(self.given, **added) if added else self.given
+        hierarchy = choose_for(problem, form, extent, given, self.machine(backend))
         return invariance.checked(problem, hierarchy) if self.is_invariant else hierarchy
 
     def machine(self, backend: Backend) -> Machine:

@@ -45,6 +45,14 @@ def test_a_few_rows_go_along_wgmmas_n_and_a_short_k_is_not_divided():
     assert (short.split_k, short.cluster[2]) == (1, 1)
 
 
+def test_uneven_groups_get_shorter_tiles_than_a_batch_and_share_only_their_rows():
+    def tiling(form):
+        config = choose(form, Extent(128, 512, 2048, 1536), cn.GemmConfig(swap_operands=False), H100).config
+        return config.threadblock[0] * config.cluster[0], config.cluster[1]
+
+    assert tiling(BF16)[0] >= 256 and tiling(BF16._replace(is_stacked=True)) == (128, 2)
+
+
 def test_a_choice_does_not_depend_on_the_sizes_that_came_before():
     sizes = [1, 7, 16, 17, 100, 128, 129, 190, 500, 512, 513, 3000]
     forwards = [chosen(m, 4096, 4096, swizzle=7) for m in sizes]

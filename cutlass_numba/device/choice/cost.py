@@ -173,8 +173,8 @@ class _Spread(NamedTuple):
 class Model:
     """The estimates for some tilings. What does not depend on a problem's sizes is worked out once."""
 
-    def __init__(self, x: Figures, multiprocessors: int, rates: Rates = RATES) -> None:
-        self.x, self.multiprocessors, self.rates = x, multiprocessors, rates
+    def __init__(self, x: Figures, multiprocessors: int, rates: Rates = RATES, is_stacked: bool = False) -> None:
+        self.x, self.multiprocessors, self.rates, self.is_stacked = x, multiprocessors, rates, is_stacked
         self.a, self.b = _Operand(x, x.is_swapped == 0, rates), _Operand(x, x.is_swapped, rates)
         sharers = x.down * x.across
         self.cluster_blocks, self.cluster_k = sharers * x.deep, x.k * x.deep
@@ -217,7 +217,11 @@ class Model:
 
     def _spread(self, extent: Extent, split_k: Any) -> _Spread:
         exact_rows, exact_columns = extent.m / self.a.span, extent.n / self.b.span
-        rows, columns = np.ceil(exact_rows), np.ceil(exact_columns)
+        if self.is_stacked:  # a group's last tile is half empty on average, and loads the next group's rows there
+            rows = exact_rows = np.maximum(exact_rows + 0.5, 1)
+        else:
+            rows = np.ceil(exact_rows)
+        columns = np.ceil(exact_columns)
         blocks = rows * columns * split_k * self.cluster_blocks * extent.batch
         exact_waves, load = blocks / self.slots, np.minimum(blocks, self.slots) / self.multiprocessors
         filled = exact_rows / rows, exact_columns / columns

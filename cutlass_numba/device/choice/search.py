@@ -130,7 +130,7 @@ class Table:
             self.columns += [(x, share) for x in tilings if _may_split(x, given) for share in SPLIT_SHARES]
         rows = [_figures(tiling, share > 0 or (given.split_k or 1) > 1) for tiling, share in self.columns]
         x = Figures(*np.array(rows, float).T.copy())
-        self.model = Model(x, machine.multiprocessors)
+        self.model = Model(x, machine.multiprocessors, is_stacked=tilings[0].form.is_stacked)
         self.shares = np.array([share for _, share in self.columns])
         self.resident_clusters = self.model.slots / self.model.cluster_blocks * x.resident
         self.least_slice_k = LEAST_K_TILES * x.k * x.deep

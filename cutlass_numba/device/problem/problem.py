@@ -65,6 +65,7 @@ class Form(NamedTuple):
     is_light: bool = True  # likewise
     gathers: tuple[bool, bool] = (False, False)  # whether the loads look up each line of K
     scales_each_line: tuple[bool, bool] = (False, False)  # whether scales differ within a `SCALED_SQUARE`
+    is_stacked: bool = False  # the batch is of groups that divide the rows anywhere, and M is their mean
 
     @property
     def bits(self) -> int:

@@ -24,6 +24,7 @@ _DESCRIPTOR_REGISTERS = 16
 _BY_16 = [(m, n) for m, most in ((64, 256), (128, 256), (192, 192), (256, 192)) for n in range(16, most + 1, 16)]
 _BY_8 = [(m, n) for m in (128, 192, 256) for n in range(72, 176, 16)]  # where 8 columns are a good part of a tile
 _SHARING_CLUSTERS = (1, 1, 1), (2, 1, 1), (1, 2, 1), (2, 2, 1), (4, 1, 1), (1, 4, 1)
+_OF_A_STACK = (1, 1, 1), (1, 2, 1)  # blocks above each other may be in different groups
 _SWIZZLE_LINES = 8  # the least that one block can load for the others
 _LEAST_SHARED_STAGES = 5  # with which a block may share a multiprocessor
 _TURNS_BYTES = 16384  # in which two warpgroups that take turns stage their results
@@ -82,8 +83,8 @@ class WgmmaTma(Wgmma):
         return is_thin or not form.scale_k
 
     def clusters_for(self, form: Form, threadblock: Shape) -> list[Shape]:
-        n = threadblock[1]
-        return [x for x in self.clusters if not form.k_major[1] or n % (_SWIZZLE_LINES * x[0]) == 0]
+        clusters = [x for x in self.clusters if x in _OF_A_STACK or not form.is_stacked]
+        return [x for x in clusters if not form.k_major[1] or threadblock[1] % (_SWIZZLE_LINES * x[0]) == 0]
 
     def crews(self, form: Form, threadblock: Shape, given: GemmConfig, machine: Machine) -> list[Crew]:
         """Room for a second block lets the next kernel start early, but halves the stages."""
