@@ -173,16 +173,8 @@ class MmaWarpSpecialized(Component):
         """The product of the next `k_tiles` stages, of which there is at least one."""
         registers = self.layout.zeros()
         pin_registers(registers)
-        if self.promote:
-            self.consume_by_rule(PlainSum(registers), shared, ring, state, warp, k_tiles)
-        elif self.stages == 1 or self.warpgroup.gather is not None:
-            for _ in rolled(k_tiles):
-                ring.wait(state)
-                self.multiply(registers, shared, state.stage, warp, True)
-                wgmma_wait(0)
-                pin_registers(registers)
-                ring.release(state.stage)
-                state.advance()
+        if self.promote or self.stages == 1 or self.warpgroup.gather is not None:
+            self.consume_in_turn(registers, shared, ring, state, warp, k_tiles)
         else:
             previous = 0
             for k in rolled(k_tiles):
@@ -212,8 +204,31 @@ class MmaWarpSpecialized(Component):
         """As `consume`, for the codes of quantised operands."""
         if not rule.varies:
             return rule.result(self.consume(shared, ring, state, warp, k_tiles))
-        self.consume_by_rule(rule, shared, ring, state, warp, k_tiles)
+        self.consume_in_turn(rule.total, shared, ring, state, warp, k_tiles, rule)
         return rule.result(Accumulator(self.layout, rule.total, self.origin_of(warp)))
+
+    @device_function
+    def consume_in_turn(
+        self,
+        registers: Fragment,
+        shared: Pointer,
+        ring: TmaPipeline,
+        state: PipelineState,
+        warp: Any,
+        k_tiles: Any,
+        rule: Rule | None = None,
+    ) -> None:
+        """Finishes each tile before it starts the next. The sum goes to the `rule`, or else to `registers`."""
+        if rule is not None or self.promote:
+            self.consume_by_rule(PlainSum(registers) if rule is None else rule, shared, ring, state, warp, k_tiles)
+        else:
+            for _ in rolled(k_tiles):
+                ring.wait(state)
+                self.multiply(registers, shared, state.stage, warp, True)
+                wgmma_wait(0)
+                pin_registers(registers)
+                ring.release(state.stage)
+                state.advance()
 
     @cached_property
     def piece(self) -> WarpgroupMma:
