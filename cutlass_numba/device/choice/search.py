@@ -40,6 +40,11 @@ class _Tiling(NamedTuple):
     crew: Crew
     cluster: Shape
 
+    @property
+    def is_repacked(self) -> list[bool]:
+        """For each operand, whether the family needs it in another layout."""
+        return [before != after for before, after in zip(self.ordered.k_major, self.form.k_major, strict=True)]
+
 
 def _tiers(form: Form, given: GemmConfig, machine: Machine) -> list[list[Family]]:
     """The families to try. A later list matters only if nothing in an earlier one can run."""
@@ -88,6 +93,12 @@ def _tilings(tier: list[Family], form: Form, is_thin: bool, given: GemmConfig, m
                         yield _Tiling(family, is_swapped, ordered, own, threadblock, crew, cluster)
 
 
+def _without_needless_repacks(tilings: list[_Tiling]) -> list[_Tiling]:
+    """A repack takes memory as well as time, so a family that has an order of the operands with none keeps to it."""
+    spared = {tiling.family for tiling in tilings if not any(tiling.is_repacked)}
+    return [tiling for tiling in tilings if tiling.family not in spared or not any(tiling.is_repacked)]
+
+
 def _may_split(tiling: _Tiling, given: GemmConfig) -> bool:
     """Slices fill one wave, in which nothing is gained by taking turns, or by dividing K in two ways at once."""
     m, n, _ = tiling.threadblock
@@ -98,8 +109,7 @@ def _may_split(tiling: _Tiling, given: GemmConfig) -> bool:
 def _figures(tiling: _Tiling, is_split: bool) -> Figures:
     family, form, ordered, crew = tiling.family, tiling.form, tiling.ordered, tiling.crew
     element_bytes = [(form.bits if dtype is None else sizeof_bits(dtype)) / 8 for dtype in form.stored]
-    majors = zip(ordered.k_major, form.k_major, strict=True)
-    repacked_bytes = [ordered.bits / 8 * (before != after) for before, after in majors]
+    repacked_bytes = [ordered.bits / 8 * is_repacked for is_repacked in tiling.is_repacked]
     suits_tma = is_split or (form.is_output_aligned and (form.is_light or not form.is_column_major))
     figures = (
         tiling.is_swapped,
@@ -216,7 +226,7 @@ def tables_for(form: Form, extent: Extent, given: GemmConfig, machine: Machine) 
     key = form, is_thin, given, machine
     if (tables := _tables.get(key)) is None:
         tiers = [list(_tilings(tier, form, is_thin, given, machine)) for tier in _tiers(form, given, machine)]
-        tables = _tables.keep(key, [Table(tilings, given, machine) for tilings in tiers if tilings])
+        tables = _tables.keep(key, [Table(_without_needless_repacks(x), given, machine) for x in tiers if x])
     return tables
 
 
