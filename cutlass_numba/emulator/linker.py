@@ -14,6 +14,7 @@ from cutlass_numba.emulator.syntax import (
     Function,
     Instruction,
     Label,
+    Location,
     Module,
     Negated,
     Register,
@@ -107,7 +108,7 @@ class _Linker:
     def run(self) -> Linked:
         linked = self.linked
         linked.parameters = [self.place(parameter, "param") for parameter in linked.function.parameters]
-        self.inline(linked.function, linked.parameters, None)
+        self.inline(linked.function, linked.parameters, None, None)
         if _RESERVED in self.placed:
             linked.code[:0] = self.clearing(self.placed[_RESERVED])
         alignment = max([16, *(variable.alignment for variable in self.dynamic)])
@@ -148,8 +149,8 @@ class _Linker:
             self.linked.initialized.append((variable, values))
         return variable
 
-    def inline(self, function: Function, arguments: list[Any], end: Label | None) -> None:
-        """Append a copy of `function`, whose `ret` goes to `end`."""
+    def inline(self, function: Function, arguments: list[Any], end: Label | None, at: Location | None) -> None:
+        """Append a copy of `function`, whose `ret` goes to `end`. Code with no line gets that of its call, `at`."""
         formals = [*function.results, *function.parameters]
         scope = _Scope(None, {formal.name: argument for formal, argument in zip(formals, arguments, strict=True)})
         self.calls.append(function.name)
@@ -163,7 +164,7 @@ class _Linker:
             if statement.guard and getattr(guard.register if isinstance(guard, Negated) else guard, "bits", 0) != 1:
                 raise ParseError(f"the guard @{statement.guard} is not a predicate register", self.line)
             operands = self.operands(statement.detail, inner)
-            instruction = Instruction(statement.name, operands, guard, statement.line, statement.location)
+            instruction = Instruction(statement.name, operands, guard, statement.line, statement.location or at)
             if instruction.name == "call":
                 self.call(instruction)
             elif instruction.name == "ret" and end is not None:
@@ -250,7 +251,7 @@ class _Linker:
             raise UnsupportedInstruction(f"{callee.name} is recursive or too large to inline; use a loop", self.line)
         end = Label(callee.name)
         self.skip_unless_guard(instruction, end)
-        self.inline(callee, arguments, end)
+        self.inline(callee, arguments, end, instruction.location)
         code.append(end)
 
     def operands(self, text: str, scope: _Scope) -> tuple[Any, ...]:

@@ -17,6 +17,7 @@ from cutlass_numba.emulator.syntax import Instruction
 BANKS = 32
 SECTOR_BYTES = 32
 _LINES_SHOWN = 40
+_ENTRY = os.path.join("compiler", "specialiser", "entry.py")  # only loads a kernel's arguments
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Report(Counts):
 
     def _counts(self, site: Instruction) -> tuple[Counts, Counts]:
         location = site.location
-        while location is not None and not location.line:
+        while location is not None and (not location.line or location.file.endswith(_ENTRY)):
             location = location.caller
         if location:
             return self, self.lines[location.file, location.line]

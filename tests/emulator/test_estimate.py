@@ -2,6 +2,8 @@
 
 import linecache
 import time
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -170,3 +172,76 @@ def test_a_large_product_is_estimated_in_seconds():
 def test_what_cannot_be_estimated_is_refused(function, gpu, error, words):
     with pytest.raises(error, match=words):
         estimate(function, gpu=gpu)
+
+
+def test_blocks_that_take_their_work_from_a_counter_share_it_with_those_that_are_not_sampled():
+    @cn.jit
+    def from_a_queue(counter, x):
+        ticket = cuda.shared.array(1, np.int32)
+        while True:
+            if cuda.threadIdx.x == 0:
+                ticket[0] = cuda.atomic.add(counter, 0, 1)
+            cuda.syncthreads()
+            row = ticket[0]
+            cuda.syncthreads()
+            if row >= len(x):
+                break
+            x[row, cuda.threadIdx.x] *= np.float32(3)
+
+    @cn.jit
+    def by_threads(counter, x):
+        while (ticket := cuda.atomic.add(counter, 0, 1)) < len(x):
+            x[ticket] *= np.float32(3)
+
+    counter, x = np.zeros(1, np.int32), np.zeros((528 * 20, 256), np.float32)
+    for kernel, work in (from_a_queue, x), (by_threads, x.reshape(-1)):
+        e = estimate(partial(kernel[528, 256], counter, work))
+        assert e.flops == pytest.approx(x.size, rel=0.06)
+        assert counter == 0
+
+
+def test_the_time_of_a_maths_function_or_a_long_division_goes_to_its_line_of_python():
+    @cn.jit
+    def power(x):
+        x[cuda.grid(1)] **= 1.5
+
+    @cn.jit
+    def least_factor(x):
+        number, factor = x[cuda.grid(1)], 2
+        while factor * factor <= number:
+            if number % factor == 0:
+                break
+            factor += 1
+        x[cuda.grid(1)] = factor
+
+    for kernel, value, text in (power, 2.0, "**= 1.5"), (least_factor, 10007, "number % factor"):
+        lines = estimate(partial(kernel[1024, 256], np.full(1 << 18, value))).lines
+        assert {file for file, _ in lines} == {__file__}
+        assert sum(share for line, share in lines.items() if text in linecache.getline(*line)) > 0.8
+
+
+def test_a_profile_names_only_lines_that_the_user_can_read():
+    @cn.jit
+    def power(x):
+        x[0] **= 1.5
+
+    with cn.emulator.profile() as report:
+        power[1, 1](np.full(1, 2.0))
+    assert {file for file, line in report.lines if line} == {__file__}
+
+
+def test_many_launches_print_on_one_screen():
+    x, y = np.zeros((2, 1 << 16), np.float32)
+    repeated = estimate(lambda: [scale[256, 256](x, y, 1) for _ in range(30)])
+    assert len(repeated.launches) == 30 and str(repeated).count("occupancy") == 2  # the first has a cold cache
+    assert "for each of 29 launches" in str(repeated)
+    different = estimate(lambda: [scale[blocks, 256](x, y, 1) for blocks in (*range(1, 20), 256)])
+    assert str(different).count("occupancy") == 6 and "256 blocks" in str(different)
+    assert "14 other launches" in str(different).splitlines()[-1]
+
+
+def test_a_bound_that_shared_memory_and_l1_make_together_says_so():
+    launch = of_transpose(0).longest
+    assert "together" not in str(launch)
+    shared = replace(launch, bound="shared memory", utilization={"L2": 0.5, "shared memory": 0.45, "L1": 0.2})
+    assert "shared memory and L1 are one piece of hardware: 65% together" in str(shared)

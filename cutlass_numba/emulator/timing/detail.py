@@ -30,6 +30,14 @@ def line_of(site: Instruction) -> Line:
     return "<ptx>", 0 if site.location else site.line
 
 
+def lines_of(sample: Sample) -> dict[Instruction, Line]:
+    """Code that the compiler has merged or moved has no line, and is counted with the code before it."""
+    sites = [site for block in sample.blocks for site in block.instructions]
+    lines = list(map(line_of, sites))
+    known = next((line for line in lines if line[1]), ("<ptx>", 0))
+    return {site: (known := line if line[1] else known) for site, line in zip(sites, lines, strict=True)}
+
+
 class Touch(NamedTuple):
     """One warp's access: each of `lanes` moves `size` bytes at its offset in an array, or in shared memory."""
 

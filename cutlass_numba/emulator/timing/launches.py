@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from cutlass_numba.emulator.geometry import WARP
 from cutlass_numba.emulator.syntax import Instruction
 from cutlass_numba.emulator.timing.costs import BANKS, TENSOR, Cost, Costs, operations
-from cutlass_numba.emulator.timing.detail import Detail, Line, line_of, roof_of, touches_of
+from cutlass_numba.emulator.timing.detail import Detail, Line, lines_of, roof_of, touches_of
 from cutlass_numba.emulator.timing.figures import Figures
 from cutlass_numba.emulator.timing.result import RESOURCES, LaunchEstimate
 from cutlass_numba.emulator.timing.rounds import simulated
@@ -54,12 +54,12 @@ def _time_by_site(multiprocessor: Multiprocessor, costs: Costs) -> Counter[Instr
     return spent
 
 
-def _lines(*parts: tuple[float, Counter[Instruction]]) -> dict[Line, float]:
-    shares = Counter[Line]()
+def _lines(sample: Sample, *parts: tuple[float, Counter[Instruction]]) -> dict[Line, float]:
+    shares, lines = Counter[Line](), lines_of(sample)
     for weight, amounts in parts:
         total = amounts.total()
         for site, amount in amounts.items() if total else ():
-            shares[line_of(site)] += weight * amount / total  # type: ignore[assignment]
+            shares[lines[site]] += weight * amount / total  # type: ignore[assignment]
     return {line: share / shares.total() for line, share in shares.most_common() if share > 1e-9}
 
 
@@ -105,7 +105,7 @@ def estimated(sample: Sample, figures: Figures) -> LaunchEstimate:
         bound=bound,
         occupancy=fitting * geometry.block_warps * WARP / gpu.resident_threads,
         utilization=utilization,
-        lines=_lines((held, users), (1 - held, _time_by_site(multiprocessor, costs))),
+        lines=_lines(sample, (held, users), (1 - held, _time_by_site(multiprocessor, costs))),
         flops=sum(work.values()) * scale,
         memory_bytes=sum(sample.runs[site] * x.memory_bytes for site, x in sample.traffic.items()) * scale,
         blocks=room.blocks,

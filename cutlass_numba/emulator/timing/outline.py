@@ -3,14 +3,14 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
 from cutlass_numba.emulator.decoding import Decoder, Operation
 from cutlass_numba.emulator.flow import Block
 from cutlass_numba.emulator.program import Executable, decoded, in_blocks
-from cutlass_numba.emulator.timing import probes, signals
+from cutlass_numba.emulator.timing import probes, signals, tickets
 from cutlass_numba.emulator.timing.sites import ACCESSES, Role, role_of
 from cutlass_numba.emulator.timing.steering import Steering
 
@@ -44,8 +44,11 @@ def outline(ptx: str, name: str | None) -> Outline:
         site, steers = decoder.site, decoder.site in steering.sites
         probe = probes.at_equality if steers and _EQUALITY.match(site.opcode) else _PROBES.get(role_of(site))
         if role_of(site) is Role.ATOMIC and _COMBINABLE.match(site.opcode) and steering.is_uniform(site):
-            return probes.at_access(decoder, is_combined=True), steers
-        return probe(decoder) if probe else None, steers
+            probe = partial(probes.at_access, is_combined=True)
+        operation = probe(decoder) if probe else None
+        if steers and tickets.may_draw(site) and steering.is_common(site):
+            operation = tickets.after_the_others(decoder, operation)
+        return operation, steers
 
     with np.errstate(all="ignore"):
         program = decoded(linked, blocks, stand_in)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from cutlass_numba.emulator.timing.detail import Detail, Line
 
 RESOURCES = "tensor cores", "arithmetic", "shared memory", "L1", "L2", "device memory"
-_LINES_SHOWN, _LEAST_SHOWN = 12, 0.005
+_LAUNCHES_SHOWN, _LINES_SHOWN, _LEAST_SHOWN = 6, 12, 0.005
 
 
 def duration(seconds: float) -> str:
@@ -67,6 +67,9 @@ class LaunchEstimate:
             "  busy: "
             + (", ".join(f"{name} {share:.0%}" for name, share in busy if share >= _LEAST_SHOWN) or "nothing"),
         ]
+        banks = self.utilization.get("shared memory", 0), self.utilization.get("L1", 0)
+        if self.bound in ("shared memory", "L1") and max(banks) < busy[0][1]:
+            rows.append(f"  shared memory and L1 are one piece of hardware: {sum(banks):.0%} together")
         shown = [line for line, share in self.lines.items() if share >= _LEAST_SHOWN][:_LINES_SHOWN]
         rows += [f"  {self.lines[line]:5.0%}  {describe_line(line)}" for line in sorted(shown)]
         if (rest := 1 - sum(self.lines[line] for line in shown)) >= _LEAST_SHOWN and self.lines:
@@ -128,4 +131,13 @@ class Estimate:
         total = f"Estimate for the {self.gpu} (not a measurement): {duration(self.seconds)}, bound by {self.bound}"
         if len(self.launches) == 1:
             return "\n".join([total, *repr(self.launches[0]).splitlines()[1:]])
-        return "\n".join([total, *map(repr, self.launches)])
+        counts, seconds = Counter(map(repr, self.launches)), {repr(x): x.seconds for x in self.launches}
+        longest = sorted(counts, key=lambda text: -counts[text] * seconds[text])[:_LAUNCHES_SHOWN]
+        rows = [
+            text.replace("\n", f", for each of {count} launches\n", 1) if count > 1 else text
+            for text, count in counts.items()
+            if text in longest
+        ]
+        if others := len(self.launches) - sum(counts[text] for text in longest):
+            rows.append(f"{others} other launch{'es' * (others > 1)}, in `.launches`")
+        return "\n".join([total, *rows])

@@ -14,6 +14,7 @@ from cutlass_numba.emulator.timing.sites import ACCESSES, Role, addresses_of, re
 
 _NEVER_RUN = Role.MMA, Role.WGMMA, Role.BULK_COPY, Role.MBARRIER, Role.IGNORED
 _OF_THE_LANE = re.compile(r"%?(tid|lane)")
+_OF_THE_THREAD = re.compile(r"%?(tid|lane|warpid|smid|ctaid|cluster)")
 _WRITERS = Role.STORE, Role.ATOMIC, Role.ASYNC_COPY
 _PASSES_POINTERS = ("mov", "add", "sub", "cvta", "cvt", "selp", "mapa", "and", "or", "xor")
 
@@ -77,13 +78,20 @@ class Steering:
 
     def is_uniform(self, site: Instruction) -> bool:
         """Whether the code shows that all the lanes of a warp give it one address."""
+        return self._is_free_of(site, _OF_THE_LANE)
+
+    def is_common(self, site: Instruction) -> bool:
+        """The same, for all the threads of the grid."""
+        return self._is_free_of(site, _OF_THE_THREAD)
+
+    def _is_free_of(self, site: Instruction, specials: re.Pattern[str]) -> bool:
         waiting, seen = registers_in(addresses_of(site)), set[Register]()
         while waiting:
             if (register := waiting.pop()) not in seen:
                 seen.add(register)
                 for source in self.definitions[register]:
                     names = [x.name for x in source.operands if type(x) is Special]
-                    if role_of(source) is Role.ATOMIC or any(map(_OF_THE_LANE.match, names)):
+                    if role_of(source) is Role.ATOMIC or any(map(specials.match, names)):
                         return False
                     waiting += results_and_sources(source)[1]
         return True
