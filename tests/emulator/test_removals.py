@@ -26,7 +26,9 @@ AROUND_WMMA = "bar.warp.sync", "mma_wmma.py"
 BACK_TO_BACK = ("bar.sync", "mma.py"), ("bar.sync", "staged.py")
 # Consumers come after the producer's wait for the kernel before. Their own is for what they load ahead of a tile.
 CONSUMERS_WAIT = "griddepcontrol.wait", "gemm_warp_specialized.py"
-ALONE = INIT_PROXY_FENCE, INIT_FENCE, CONSUMERS_WAIT
+# Of the two waits for a turn, the one at the end only leaves the barrier with no arrival pending.
+LAST_TURN = "bar.sync", "block.py"
+ALONE = INIT_PROXY_FENCE, INIT_FENCE, CONSUMERS_WAIT, LAST_TURN
 
 
 class Case(NamedTuple):
@@ -65,9 +67,12 @@ CASES = {
     "wgmma in clusters": Case(
         "MmaWarpSpecialized",
         config("wgmma", (64, 128, 64), stages=3, cluster=(2, 1, 1)),
-        (384, 128, 256),
-        (INIT_PROXY_FENCE, BLOCK_BARRIER),
+        (768, 128, 256),
+        (INIT_PROXY_FENCE, BLOCK_BARRIER, LAST_TURN),
         has_c=True,
+    ),
+    "wgmma with two warpgroups on a tile": Case(
+        "MmaWarpSpecialized", config("wgmma", (128, 128, 64), warp=(64, 128, 64), stages=2), SEVERAL_TILES, ALONE
     ),
     "wgmma with K across a cluster": Case(
         "MmaWarpSpecialized", config("wgmma", (128, 64, 64), stages=3, cluster=(1, 1, 2)), (128, 64, 1024), ALONE
@@ -123,6 +128,8 @@ def test_each_barrier_wait_and_fence_of_a_product_is_needed(name):
         plan(a, b, c)
     assert case.loop in plan.explain()
     require_explained(found, case.unneeded)
+    if name == "wgmma in clusters":
+        assert sorted(x.is_caught for x in found if x[:2] == LAST_TURN) == [False, True]
     if name == "serial split-K":
         assert [x.is_caught for x in found if x.opcode.startswith("fence") and x.file == "fixup.py"] == [True, True]
 
