@@ -12,6 +12,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from cutlass_numba.autodiff import Outline, Recipe, backward, launch, saving
 from cutlass_numba.autodiff.recipe import FIRST_ARGUMENT, Values
+from cutlass_numba.autodiff.rows import scattered_rows
 from cutlass_numba.device.api import split_keywords
 from cutlass_numba.device.problem.arguments import Arguments
 from cutlass_numba.dtypes import SUB_BYTE, DType, as_dtype, is_complex
@@ -19,7 +20,6 @@ from cutlass_numba.errors import ConfigError, DTypeError
 from cutlass_numba.fusion.capture import Rebinder
 from cutlass_numba.fusion.pullback import is_inexact
 from cutlass_numba.fusion.views import Shape
-from cutlass_numba.numeric import widened
 from cutlass_numba.runtime import Array, Options, Packed, Paired, as_array, current_options, is_array, options
 from cutlass_numba.runtime.arrays.array import contiguous_strides, outlining
 from cutlass_numba.runtime.backends.offline import placeholder
@@ -174,7 +174,7 @@ class _Jax:
         return self.zeros((count, *values.shape[places.ndim :]), values).at[places].add(values)
 
     def sum_rows(self, matrix: jax.Array, places: jax.Array, count: int) -> jax.Array:
-        return self.scatter_add(self.astype(matrix, widened(self.dtype(matrix))), places + 1, count + 1)[1:]
+        return scattered_rows(self, matrix, places, count)
 
     def is_column_major(self, x: jax.Array) -> bool:
         return False

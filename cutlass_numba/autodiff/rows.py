@@ -15,6 +15,7 @@ from cutlass_numba.errors import ConfigError
 from cutlass_numba.fusion import Position
 from cutlass_numba.fusion.formula import Argument
 from cutlass_numba.fusion.views import Shape
+from cutlass_numba.numeric import widened
 from cutlass_numba.runtime import Paired, Rows
 
 #: Gives the gradient of each of a recipe's values that needs one.
@@ -41,6 +42,12 @@ def _gathered(library: Library, x: Any) -> Any:
     if is_wrapper(x.array):
         raise ConfigError("a call on Rows of a packed or quantised array has no gradient; pass Rows of a tensor")
     return library.take(x.array, x.index)
+
+
+def scattered_rows(library: Any, matrix: Tensor, places: Tensor, count: int) -> Tensor:
+    """`Library.sum_rows`, by the library's `scatter_add`. Dropped rows go to one more, which is left out."""
+    wide = library.astype(matrix, widened(library.dtype(matrix)))
+    return library.scatter_add(wide, places + 1, count + 1)[1:]
 
 
 def _added_back(library: Library, gradient: Tensor, x: Any) -> Any:

@@ -124,8 +124,11 @@ class ScaledSum(Component):
         layout, corner, lane = loop.layout, loop.origin_of(warp), loop.layout.lane_origin()
         rows = a.patch(work.batch, work.row, corner[0] + lane[0], layout.rows)
         columns = b.patch(work.batch, work.column, corner[1] + lane[1], layout.columns)
-        teams = (SAME_ROWS, SAME_ROWS if b.is_uniform else SAME_COLUMNS) if in_rounds else (Team(), Team())
-        ahead = a.lookahead(rows, teams[0], work.k_first), b.lookahead(columns, teams[1], work.k_first)
+        team_a = team_b = Team()
+        if in_rounds:
+            team_a = SAME_ROWS
+            team_b = SAME_ROWS if b.is_uniform else SAME_COLUMNS
+        ahead = a.lookahead(rows, team_a, work.k_first), b.lookahead(columns, team_b, work.k_first)
         return ScaledSum(layout, (a, b), (rows, columns), ahead, Fragment(np.float32, layout.registers), work.k_first)
 
     @property

@@ -19,12 +19,12 @@ from cutlass_numba.fusion.survey import NOTHING, UNKNOWN, Survey, survey_of
 from cutlass_numba.quantized import Quantized
 from cutlass_numba.quantized.operand import plain_part
 from cutlass_numba.runtime import Array, Backend, Memo, Packed, Paired, Rows, as_array, default_backend_name
-from cutlass_numba.runtime.arrays.adapters.torch import is_intercepted
+from cutlass_numba.runtime.arrays.adapters.torch import is_in_forward_mode, is_intercepted
 from cutlass_numba.runtime.arrays.array import outlining
 from cutlass_numba.runtime.arrays.host import to_numpy
 from cutlass_numba.target import target_named
 from cutlass_numba.torch.blanks import filler, taken_apart
-from cutlass_numba.torch.operator import TORCH, bound, is_in_forward_mode
+from cutlass_numba.torch.operator import TORCH, bound
 from cutlass_numba.torch.tape import Tapes
 from cutlass_numba.torch.tensors import torch_dtype
 

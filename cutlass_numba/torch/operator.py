@@ -17,7 +17,7 @@ from cutlass_numba.autodiff.recipe import A, Values
 from cutlass_numba.autodiff.text import TENSOR, Wrapper, as_text, from_text
 from cutlass_numba.errors import ConfigError
 from cutlass_numba.runtime import current_options, options
-from cutlass_numba.runtime.arrays.adapters.torch import is_intercepted
+from cutlass_numba.runtime.arrays.adapters.torch import is_in_forward_mode, is_intercepted
 from cutlass_numba.torch.batching import batched
 from cutlass_numba.torch.blanks import filler, owners_in, taken_apart
 from cutlass_numba.torch.tape import Tapes
@@ -122,10 +122,6 @@ class _Call:
         seeds = [next(rest) if is_given else None for is_given in is_seeded]
         found = backward(library, self.recipe, self.values(tensors), saved, seeds, self.needed(needs))
         return self.gathered(found, needs)
-
-
-def is_in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
 
 
 def _is_unrecorded(tensors: Sequence[torch.Tensor]) -> bool:

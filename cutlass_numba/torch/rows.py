@@ -5,12 +5,12 @@ PyTorch's own sum of rows is a float32 copy and a slow kernel or, under inductor
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from cutlass_numba.arch.warp import WARP_THREADS
 from cutlass_numba.kernel import rows
 from cutlass_numba.layout.coord import ceil_div
 from cutlass_numba.runtime import ACCESS_ALIGNMENT, jit
+from cutlass_numba.runtime.arrays.adapters.torch import is_in_forward_mode
 
 _THREADS = rows.WARPS * WARP_THREADS
 _ROW_BYTES = range(rows.STRIP_BYTES // 2, 2**16 * rows.STRIP_BYTES - ACCESS_ALIGNMENT, ACCESS_ALIGNMENT)
@@ -23,7 +23,7 @@ _registry.define("sum_rows(Tensor matrix, Tensor places, SymInt count) -> Tensor
 
 def suits_kernels(matrix: Tensor) -> bool:
     """The operators have no gradient of their own, and short rows would leave most lanes idle."""
-    if torch.is_grad_enabled() or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if torch.is_grad_enabled() or is_in_forward_mode() or torch._C._are_functorch_transforms_active():
         return False
     is_summed_in_single = matrix.dtype in (torch.float16, torch.bfloat16, torch.float32)
     return is_summed_in_single and type(matrix.shape[1]) is int and matrix.shape[1] * matrix.itemsize in _ROW_BYTES

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from cutlass_numba.autodiff.rows import scattered_rows
 from cutlass_numba.dtypes import BY_NAME, DType
 from cutlass_numba.errors import DTypeError
 from cutlass_numba.fusion.views import Shape
-from cutlass_numba.numeric import widened
 from cutlass_numba.torch.rows import suits_kernels
 
 _THEIRS = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items() if hasattr(torch, name)}
@@ -80,7 +80,7 @@ class Tensors:
     def sum_rows(self, matrix: torch.Tensor, places: torch.Tensor, count: int) -> torch.Tensor:
         if suits_kernels(matrix):
             return torch.ops.cutlass_numba.sum_rows.default(matrix, places, count)
-        return self.scatter_add(self.astype(matrix, widened(self.dtype(matrix))), places + 1, count + 1)[1:]
+        return scattered_rows(self, matrix, places, count)
 
     def is_column_major(self, x: torch.Tensor) -> bool:
         return x.stride(-2) == 1

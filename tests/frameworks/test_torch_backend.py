@@ -178,12 +178,17 @@ def assert_same_outcome(ours, function, inputs, **bounds):
     assert outcomes[0][1] == outcomes[1][1]
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_a_program_keeps_its_meaning(name, no_kernels):
-    kernels, function = PROGRAMS[name]
+def fused_with_the_same_outcome(function):
     inputs = torch.randn(4, 6), torch.randn(6, 8), torch.randn(4, 8)
     ours = traced_and_fused(function, *inputs)
     assert_same_outcome(ours, function, inputs)
+    return ours
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program_keeps_its_meaning(name, no_kernels):
+    kernels, function = PROGRAMS[name]
+    ours = fused_with_the_same_outcome(function)
     assert calls(ours) == kernels
 
 
@@ -225,9 +230,7 @@ PAIRS = {
 @pytest.mark.parametrize("name", PAIRS)
 def test_two_products_of_one_a_share_a_kernel_only_where_that_keeps_their_meaning(name, no_kernels):
     left, function = PAIRS[name]
-    inputs = torch.randn(4, 6), torch.randn(6, 8), torch.randn(4, 8)
-    ours = traced_and_fused(function, *inputs)
-    assert_same_outcome(ours, function, inputs)
+    ours = fused_with_the_same_outcome(function)
     assert sum(map(is_product, ours.graph.nodes)) + calls(ours) == 1 + left
     assert ("Paired" in ours.code) == (left == 0)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cutlass_numba.arch.wgmma import WGMMA_M
-from cutlass_numba.device.problem import LINE_BYTES, Alignments, Extent
+from cutlass_numba.device.problem import LINE_BYTES, SECTOR_BYTES, Alignments, Extent
 from cutlass_numba.epilogue.staged import SLAB_COLUMNS
 
 
@@ -73,7 +73,6 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
-_SECTOR_BYTES = 32
 _WORST_ZEROS = 8  # `absent_traffic` at its worst, when every block loads zeros at once. That is too rare to fit
 _MOST_OF_THE_GPU = 0.7
 
@@ -130,7 +129,7 @@ def _joined(*limits: Any) -> Any:
 
 
 def _misfit(alignment: Any, of_a_line: float, of_a_sector: float) -> Any:
-    return (alignment < LINE_BYTES) * of_a_line + (alignment < _SECTOR_BYTES) * (of_a_sector - of_a_line)
+    return (alignment < LINE_BYTES) * of_a_line + (alignment < SECTOR_BYTES) * (of_a_sector - of_a_line)
 
 
 class _Operand:

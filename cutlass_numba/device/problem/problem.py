@@ -12,7 +12,7 @@ from cutlass_numba.epilogue.visitor import Product
 from cutlass_numba.runtime import ACCESS_ALIGNMENT
 
 SCALED_SQUARE = 128  # the usual side of a block of weights that share a scale
-LINE_BYTES = 128  # of the L2 cache
+LINE_BYTES, SECTOR_BYTES = 128, 32  # of the L2 cache
 
 
 class Reduction(NamedTuple):

@@ -8,11 +8,11 @@ from typing import Any
 from cutlass_numba import dtypes
 from cutlass_numba.device.choice import Hierarchy, Store
 from cutlass_numba.device.choice.serving import serving
-from cutlass_numba.device.problem import LINE_BYTES, WORKSPACE_SLOT, Group, Problem, Scalar, Shape, View
+from cutlass_numba.device.problem import LINE_BYTES, SECTOR_BYTES, WORKSPACE_SLOT, Group, Problem, Scalar, Shape, View
 from cutlass_numba.device.problem.view import Halves
 from cutlass_numba.device.schedule import operands, passes
 from cutlass_numba.device.schedule.operands import int32
-from cutlass_numba.device.schedule.schedule import SECTOR_BYTES, Draft, Schedule
+from cutlass_numba.device.schedule.schedule import Draft, Schedule
 from cutlass_numba.device.schedule.tiles import Multiply, launch_tiles
 from cutlass_numba.device.schedule.turns import turns
 from cutlass_numba.dtypes import DType

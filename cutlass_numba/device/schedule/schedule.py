@@ -5,7 +5,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from cutlass_numba.device.choice import Hierarchy
-from cutlass_numba.device.problem import MAX_EXTENT, WORKSPACE_SLOT, Arguments, Problem, Shape, View
+from cutlass_numba.device.problem import MAX_EXTENT, SECTOR_BYTES, WORKSPACE_SLOT, Arguments, Problem, Shape, View
 from cutlass_numba.dtypes import DType, sizeof_bits
 from cutlass_numba.errors import ShapeError
 from cutlass_numba.quantized.calls import warn_of_repacks
@@ -13,7 +13,6 @@ from cutlass_numba.runtime import Backend, Geometry, Kernel, Launch, Template, c
 from cutlass_numba.runtime.backends.staging import ALLOCATION_ALIGNMENT
 from cutlass_numba.threadblock.storage import round_up
 
-SECTOR_BYTES = 32
 MULTIPLY = "multiply"
 
 

@@ -23,6 +23,10 @@ from cutlass_numba.runtime.arrays.array import (
 )
 
 
+def is_in_forward_mode() -> bool:
+    return bool(sys.modules["torch"].autograd.forward_ad._current_level >= 0)
+
+
 def is_intercepted(objects: Sequence[Any]) -> bool:
     """Whether a mode, a transform or one of these tensors takes over PyTorch's operators, as fake tensors do."""
     torch = sys.modules["torch"]
