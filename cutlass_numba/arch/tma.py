@@ -14,7 +14,8 @@ from cutlass_numba.compiler.needs import Delivery
 
 MAX_BOX_EXTENT = 256
 _evict_first = inline_ptx("createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", "=l", pure=True)
-_evict_normal = inline_ptx("createpolicy.fractional.L2::evict_normal.b64 $0, 1.0;", "=l", pure=True)
+# This is what a load with no hint does. Asking for `evict_normal` slows loads that many blocks share by up to a third.
+_evict_unchanged = inline_ptx("createpolicy.fractional.L2::evict_unchanged.b64 $0, 1.0;", "=l", pure=True)
 
 
 def _box(descriptor: int, rank: int) -> str:
@@ -62,7 +63,7 @@ def tma_load(
     """
     _note_delivery(tensor_map, destination)
     mask = () if ranks is None else (np.uint16(ranks),)
-    policy = () if evicts_first is None else (select(evicts_first, _evict_first(), _evict_normal()),)
+    policy = () if evicts_first is None else (select(evicts_first, _evict_first(), _evict_unchanged()),)
     _load(len(coord), ranks is not None, evicts_first is not None)(
         destination, barrier, tensor_map, coord, *mask, *policy
     )

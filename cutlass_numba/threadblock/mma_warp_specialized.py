@@ -127,8 +127,9 @@ class MmaWarpSpecialized(Component):
         batch_a, batch_b = a.batch_coord(work.batch), b.batch_coord(work.batch)
         if work.k_span is not None:
             batch_a = batch_b = work.k_span[:1]
+        size_bytes = self.loader_a.delivered_bytes(a) + self.loader_b.delivered_bytes(b)
         for k in rolled(*self.k_range(work)):
-            full = ring.acquire(state, sum(self.stage.sizes_bytes))
+            full = ring.acquire(state, size_bytes)
             to_a, to_b = self.stage.buffers(shared.offset_bytes(state.stage * self.stage.stride_bytes))
             self.loader_a.load(a, (work.row, k), batch_a, to_a, full, *share_a)
             self.loader_b.load(b, (work.column, k), batch_b, to_b, full, *share_b)
@@ -149,7 +150,7 @@ class MmaWarpSpecialized(Component):
             full = ring.wait_until_empty(state)
             buffers = self.stage.buffers(shared.offset_bytes(state.stage * self.stage.stride_bytes))
             if loaders[own].thread() == 0:
-                mbarrier_expect_bytes(full, self.stage.sizes_bytes[other])
+                mbarrier_expect_bytes(full, loaders[other].delivered_bytes(operands[other]))
                 loaders[other].load(operands[other], (corner[other], k), batch, buffers[other], full, *share)
             loaders[own].start(lines, buffers[own])
             cp_async_arrive(full)

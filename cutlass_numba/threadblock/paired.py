@@ -40,6 +40,10 @@ class PairedTmaLoader(TmaLoader):
         return TmaLoader(self.dtype, (self.shape[0] // 2, self.shape[1]), self.k_major, self.sharers)
 
     @device_function
+    def delivered_bytes(self, source: Any) -> DeviceInt:
+        return self.half.delivered_bytes(source) + self.half.delivered_bytes(source.second)
+
+    @device_function
     def load(
         self, source: Any, origin: tuple, batch: tuple, stage: Pointer, barrier: Pointer, share: Any, ranks: Any
     ) -> None:

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from cutlass_numba.arch.tma import MAX_BOX_EXTENT, tma_load
-from cutlass_numba.compiler import Component, Pointer, device_function, launch_needs, launch_requests, unroll
+from cutlass_numba.compiler import Component, DeviceInt, Pointer, device_function, launch_needs, launch_requests, unroll
 from cutlass_numba.compiler.needs import Box
 from cutlass_numba.dtypes import DType, sizeof_bits
 from cutlass_numba.errors import ConfigError
@@ -23,6 +23,7 @@ class TmaTensor(Component):
     batch_steps: tuple = ()
     scales: Any = field(default=None, kw_only=True)  # of a quantised operand whose codes are multiplied
     evicts_first: Any = field(default=None, kw_only=True)  # as in `tma_load`
+    tile_bytes: DeviceInt = field(default=None, kw_only=True)  # that one load brings, if the map's box may be clipped
 
     @device_function
     def batch_coord(self, batch: tuple) -> tuple:
@@ -81,6 +82,20 @@ class TmaLoader(Component):
         """The (contiguous, strided) elements that one instruction loads."""
         lines = max(n for n in range(8, MAX_BOX_EXTENT + 1, 8) if self.part[1] % n == 0)
         return self.tile.panel_elements, lines
+
+    @property
+    def can_clip(self) -> bool:
+        """Whether a map's box may have fewer lines than `box`, for an operand that has no more.
+
+        TMA takes longer over a line of zeros than over a real one. The lines that it leaves out keep what they held,
+        which reaches only accumulators that lie outside the result.
+        """
+        return self.k_major and self.box[1] == self.shape[0]
+
+    @device_function
+    def delivered_bytes(self, source: TmaTensor) -> DeviceInt:
+        """Those that one tile counts on its barrier."""
+        return self.tile.size_bytes if source.tile_bytes is None else source.tile_bytes
 
     def _note_box(self, source: TmaTensor) -> None:
         """So that the launch can compare it with the box of a tensor map that the caller made."""

@@ -25,7 +25,7 @@ from cutlass_numba.device.schedule import build_schedule
 from cutlass_numba.runtime import select_backend
 from cutlass_numba.runtime.backends.offline import OfflineBackend, placeholder
 
-PROBLEM_FIELDS = "group", "dtype", "math", "a", "b", "m", "n", "k"
+PROBLEM_FIELDS = "gpu", "group", "dtype", "math", "a", "b", "m", "n", "k"
 SHAPE_FIELDS = "tile_m", "tile_n", "tile_k", "warp_m", "warp_n", "down", "across", "deep"
 TILING_FIELDS = "op_class", "swapped", *SHAPE_FIELDS, "stages", "split_k"
 CIRCLES = 1, 4, 20, 60, 200  # how many of the best a tiling is drawn from, in each round of compiles
@@ -45,7 +45,7 @@ class Case:
     """One problem, with no data."""
 
     def __init__(self, record, backend):
-        self.record = {"a": "row", "b": "row", "math": None} | record
+        self.record = {"gpu": backend.device_name, "a": "row", "b": "row", "math": None} | record
         self.backend, self.machine = backend, Machine.of(backend, backend.target)
         m, n, k = self.sizes = [record[side] for side in "mnk"]
         self.strides = strides(m, k, self.record["a"]), strides(k, n, self.record["b"])
@@ -149,10 +149,15 @@ class Bench:
         self.check(contestants, *operands[0])
         self.torch.backends.cuda.matmul.allow_tf32 = case.record["math"] == "tf32"
         calls = max(2, min(16, int(2e11 / (case.problem.m * case.problem.n * case.problem.k))))
-        seconds = cn.timer.measure(
-            contestants | {None: self.cublas}, operands, rounds=3, calls=calls, pause_seconds=5e-4
-        )
+        # Rounds go back and forth, so in an even number a falling clock slows all alike.
+        seconds = cn.timer.measure(contestants | {None: self.cublas}, operands, rounds=4, calls=calls)
         return [case.row(*item) for item in seconds.items()]
+
+
+def some_of(ranked, count):
+    """The best two thirds of `count`, and others at random, since the model may be wrong about them."""
+    best, others = ranked[: count * 2 // 3], ranked[count * 2 // 3 :]
+    return best + random.sample(others, min(len(others), count - len(best)))
 
 
 def main():
@@ -175,7 +180,7 @@ def main():
     import torch
 
     bench, cases = Bench(torch), [Case(record, backend) for record in records]
-    candidates = [case.best(max(CIRCLES)) for case in cases]
+    candidates = [case.best(2 * max(CIRCLES)) for case in cases]
     for worker in workers:
         worker.join()
     compiled = compiled.copy()
@@ -183,7 +188,7 @@ def main():
         writer = csv.writer(file)
         writer.writerow([*PROBLEM_FIELDS, *TILING_FIELDS, "us"])
         for case, own in zip(cases, candidates, strict=True):
-            writer.writerows(bench.race(case, [x for x in own if kernel_of(x) in compiled][: flags.most]))
+            writer.writerows(bench.race(case, some_of([x for x in own if kernel_of(x) in compiled], flags.most)))
 
 
 if __name__ == "__main__":

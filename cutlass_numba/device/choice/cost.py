@@ -109,6 +109,8 @@ class Figures(NamedTuple):
     bytes_b: Any
     repacked_bytes_a: Any  # of an element, if the operand must first be given another layout
     repacked_bytes_b: Any
+    clips_a: Any  # if one tile holds the whole operand, TMA loads no zeros below it
+    clips_b: Any
     is_split: Any  # it writes partial sums for a second launch
     stored_bytes: Any  # for each element of a tile
     is_transposed: Any  # the tile's rows are the result's columns
@@ -143,6 +145,7 @@ class _Operand:
         tile_bytes = side * x.k * element_bytes
         self.span = side * own(x.down, x.across)  # of a cluster
         self.share = side / sharers  # that one block loads
+        self.clipped_side = side * own(x.clips_a, x.clips_b)
         self.request_cycles = tile_bytes / LINE_BYTES / sharers * rates.request
         alone = tile_bytes / rates.l2_bytes
         self.cold_cycles = alone / sharers
@@ -234,8 +237,10 @@ class Model:
         requests = requests + b.request_cycles * (1 + rates.split_request * skew_b)
         lines = a.l2_cycles(m / (m + n), 1 + skew_a) * spread.filled_a
         lines = lines + b.l2_cycles(n / (m + n), 1 + skew_b) * spread.filled_b
-        zeros = a.cold_cycles * (1 - spread.filled_a) + b.cold_cycles * (1 - spread.filled_b)
-        at_the_edge = np.minimum(a.share, spread.rows * a.span - m) + np.minimum(b.share, spread.columns * b.span - n)
+        pads_a, pads_b = a.clipped_side < m, b.clipped_side < n
+        zeros = a.cold_cycles * (1 - spread.filled_a) * pads_a + b.cold_cycles * (1 - spread.filled_b) * pads_b
+        at_the_edge = np.minimum(a.share, spread.rows * a.span - m) * pads_a
+        at_the_edge = at_the_edge + np.minimum(b.share, spread.columns * b.span - n) * pads_b
         return _joined(
             np.where(spread.is_one_wave, self.busy_alone, self.x.busy) * (self.multiply + self.throttle * spread.load),
             requests,

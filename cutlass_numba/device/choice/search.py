@@ -111,6 +111,7 @@ def _figures(tiling: _Tiling, is_split: bool) -> Figures:
     element_bytes = [(form.bits if dtype is None else sizeof_bits(dtype)) / 8 for dtype in form.stored]
     repacked_bytes = [ordered.bits / 8 * is_repacked for is_repacked in tiling.is_repacked]
     suits_tma = is_split or (form.is_output_aligned and (form.is_light or not form.is_column_major))
+    clips = [family.multicasts and own and tiling.cluster[:2] == (1, 1) for own in form.k_major]
     figures = (
         tiling.is_swapped,
         *tiling.threadblock,
@@ -121,6 +122,7 @@ def _figures(tiling: _Tiling, is_split: bool) -> Figures:
         crew.takes_turns,
         *element_bytes,
         *repacked_bytes,
+        *clips,
         is_split,
         form.partial_bytes if is_split else form.output_bytes,
         form.is_column_major,

@@ -3,7 +3,7 @@
 import functools
 from dataclasses import replace
 from math import gcd
-from typing import Any
+from typing import Any, NamedTuple
 
 from cutlass_numba import dtypes
 from cutlass_numba.arch.divide import FastDivmod
@@ -99,13 +99,17 @@ def scalar_argument(scalar: Scalar) -> Any:
     return pointer(scalar) if scalar.on_device else Parameter(scalar.dtype, Slot(scalar.slot))
 
 
-def loaded_argument(
-    loader: Any, view: View, own_shape: Shape, shape: Shape, conjugates: bool, is_streamed: bool
-) -> Any:
+class Use(NamedTuple):
+    """What a multiply does with an operand."""
+
+    lines: int  # how many of them have products that reach memory
+    is_streamed: bool  # it is read once, and is too large to stay in the L2 cache
+
+
+def loaded_argument(loader: Any, view: View, own_shape: Shape, shape: Shape, conjugates: bool, use: Use) -> Any:
     """For a main loop's `loader`. The last axis is the contiguous one; `own_shape` has 1 where the batch broadcasts."""
     if isinstance(loader, TmaLoader):
-        is_tf32 = loader.dtype == dtypes.float32  # wgmma reads float32 in no other way, and would truncate it
-        stored = tma_argument(view, own_shape, loader.box, loader.tile, is_tf32, is_streamed)
+        stored = _tma_operand(loader, view, own_shape, use)
         if not view.fused:
             return stored
         if not loader.k_major:  # a prologue on wgmma's registers sees (*batch, M or N, K), however that is stored
@@ -115,12 +119,7 @@ def loaded_argument(
         inputs = [_in_spans(x, shape, span, loader.shape[1]) for x, span in zip(fused.inputs, spans, strict=True)]
         prologue: Prologue | None = prologue_of(fused.program, tuple(inputs), fused.rounded, False)
         return TransformedTmaTensor(
-            stored.tensor_map,
-            stored.batch_steps,
-            tuple(map(int32, shape[-2:])),
-            prologue,
-            spans,
-            evicts_first=stored.evicts_first,
+            **vars(stored), extent=tuple(map(int32, shape[-2:])), prologue=prologue, spans=spans
         )
     strides_bytes = [int64(stride * view.bits // 8) for stride in view.strides]
     group = view.last_group and (view.last_group.size, strides_bytes[-1])
@@ -177,15 +176,20 @@ def scales_argument(view: View | None, shape: Shape, tile: tuple[int, int], vari
 
 
 @_kept
-def tma_argument(
-    view: View,
-    shape: Shape,
-    box: tuple[int, int],
-    tile: SwizzledTile,
-    is_tf32: bool = False,
-    is_streamed: bool | None = None,
-) -> TmaTensor:
-    """For TMA, which moves a `box` at a time to or from `tile`. The last axis is the contiguous one."""
+def _tma_operand(loader: TmaLoader, view: View, shape: Shape, use: Use) -> TmaTensor:
+    is_tf32 = loader.dtype == dtypes.float32  # wgmma reads float32 in no other way, and would truncate it
+    box, tile_bytes = loader.box, None
+    if loader.can_clip:
+        box = box[0], min(box[1], use.lines)
+        tile_bytes = int32(loader.tile.size_bytes * box[1] // loader.box[1])
+    tensor_map, steps = _tensor_map(view, shape, box, loader.tile, is_tf32)
+    return TmaTensor(tensor_map, steps, evicts_first=Parameter(dtypes.boolean, use.is_streamed), tile_bytes=tile_bytes)
+
+
+def _tensor_map(
+    view: View, shape: Shape, box: tuple[int, int], tile: SwizzledTile, is_tf32: bool = False
+) -> tuple[TensorMapParameter, tuple]:
+    """With a `TmaTensor`'s `batch_steps`. TMA moves a `box` at a time, whose first side is along the last axis."""
     each = spacing(view.dtype)  # TMA moves narrower elements as bytes
     extents, strides, steps = [ceil_div(shape[-1], each), shape[-2]], [_pitch_bytes(view, shape)], list[int]()
     if len(shape) > 2:
@@ -194,8 +198,7 @@ def tma_argument(
     address, dtype = Slot(view.slot, view.offset_bytes), view.dtype if is_tf32 else _BY_SIZE[view.dtype.itemsize]
     sides = (box[0] // each, box[1], 1)[: len(extents)]
     tensor_map = TensorMap(dtype, address, tuple(extents), tuple(strides), sides, tile.swizzle_bytes, is_tf32)
-    evicts_first = None if is_streamed is None else Parameter(dtypes.boolean, is_streamed)
-    return TmaTensor(TensorMapParameter(tensor_map), tuple(map(int32, steps)), evicts_first=evicts_first)
+    return TensorMapParameter(tensor_map), tuple(map(int32, steps))
 
 
 def leaves_in_slabs(view: View, shape: Shape) -> bool:
@@ -209,7 +212,7 @@ def leaves_in_slabs(view: View, shape: Shape) -> bool:
 
 def slab_argument(view: View, shape: Shape, tile: SwizzledTile, is_ragged: bool) -> TmaTensor | RowwiseOutput:
     """For an output that leaves in slabs of `tile`. If it `is_ragged`, a group may end in the middle of one."""
-    whole = None if view.line_gather else tma_argument(view, shape, tile.shape, tile)
+    whole = None if view.line_gather else TmaTensor(*_tensor_map(view, shape, tile.shape, tile))
     if whole and not is_ragged:
         return whole
     return RowwiseOutput(tensor_argument(view, shape, ACCESS_ALIGNMENT // view.dtype.itemsize), whole)

@@ -21,8 +21,7 @@ _CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 4, 6  # CUlaunchAttributeID
 _WORD_BYTES = 8  # each scalar starts a word of its own
 _DESCRIPTOR_BYTES, _DESCRIPTOR_ALIGNMENT = 128, 128
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
-_L2_PROMOTION_NONE, _L2_PROMOTION_256B = 0, 3
-_LINE_BYTES = 128
+_L2_PROMOTION_128B = 2  # fetching 256 bytes at a time slows thin products, and rows that start inside a line
 _TMA_TYPES = {
     dtypes.int32: 3,
     dtypes.int64: 5,
@@ -67,11 +66,6 @@ def configuration(geometry: Geometry) -> Config:
     return Config(geometry.grid, geometry.block, geometry.shared_bytes, 0, held, len(attributes))
 
 
-def _promotion(tensor_map: TensorMap) -> int:
-    """Fetching 256 bytes at a time wastes the L2 cache's bandwidth if the rows do not start on its lines."""
-    return _L2_PROMOTION_NONE if any(x % _LINE_BYTES for x in tensor_map.strides_bytes[:1]) else _L2_PROMOTION_256B
-
-
 class _Descriptor:
     """The encoding of one tensor map, for the array that it was last pointed at."""
 
@@ -102,7 +96,7 @@ class _Descriptor:
                 (ctypes.c_uint32 * rank)(*[1] * rank),
                 0,  # no interleaving
                 _SWIZZLES[described.swizzle_bytes],
-                _promotion(described),
+                _L2_PROMOTION_128B,
                 0,  # zeros beyond the edges
             )
         if status:
