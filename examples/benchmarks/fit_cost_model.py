@@ -15,18 +15,20 @@ import zlib
 
 import numpy as np
 from scipy import optimize, special
-from time_tilings import PROBLEM_FIELDS, SHAPE_FIELDS, Case
+from time_tilings import SHAPE_FIELDS, Case
 
 import cutlass_numba as cn
-from cutlass_numba.device.choice.cost import RATES, Figures, Model, Rates
+from cutlass_numba.device.choice.cost import MEMORY_SPEEDS, RATES, Figures, Model, Rates
 from cutlass_numba.device.choice.search import tables_for
 from cutlass_numba.device.problem import Alignments, Extent
 from cutlass_numba.runtime.backends.offline import OfflineBackend
 from cutlass_numba.target import HOPPER
 
 H100 = OfflineBackend("H100", HOPPER, 132, 50 << 20)
-FITTED = Rates._fields[: Rates._fields.index("copied_byte")]
-CYCLES_PER_MICROSECOND, LAUNCH_CYCLES = 1755, 3300
+FITTED = Rates._fields[: Rates._fields.index("load_power")]
+CYCLES_PER_MICROSECOND, LAUNCH_CYCLES = 1755, 2600
+CLOCK_SHARE = 0.85
+TIME_WEIGHT = 8
 
 
 @functools.cache
@@ -65,6 +67,7 @@ class Timings:
         self.alignments, self.split_k = Alignments(*np.array(alignments).T), np.array(split_k, float)
         self.race = np.repeat(range(len(races)), [len(own) for _, own in races])
         self.starts = np.flatnonzero(np.diff(self.race, prepend=-1))
+        self.memory_speeds = np.array([MEMORY_SPEEDS.get(rows[0]["gpu"], 1) for rows, _ in races])[self.race]
         self.logs = np.log(times)
         self.losses = self.logs - np.minimum.reduceat(self.logs, self.starts)[self.race]
         self.weights = np.maximum(np.exp(-4 * self.losses), 0.03)  # slow tilings need only be known as slow
@@ -75,14 +78,15 @@ class Timings:
 
     def estimates(self, logs_of_rates):
         rates = RATES._replace(**dict(zip(FITTED, np.exp(logs_of_rates), strict=True)))
-        cycles = Model(self.figures, H100.multiprocessors, rates).cycles(self.extent, self.alignments, self.split_k)
+        model = Model(self.figures, H100.multiprocessors, self.memory_speeds, rates)
+        cycles = model.cycles(self.extent, self.alignments, self.split_k)
         return np.log((cycles + LAUNCH_CYCLES) / CYCLES_PER_MICROSECOND)
 
     def errors(self, estimates):
         """Mostly within each race, as the GPU's clock differs between them. A slow tiling must not look fast."""
         errors = estimates - self.logs
         means = np.bincount(self.race, errors * self.weights) / np.bincount(self.race, self.weights)
-        errors -= 0.6 * means[self.race]
+        errors -= CLOCK_SHARE * means[self.race]
         return errors * np.sqrt(np.where(errors < 0, 1, self.weights))
 
     def expected_loss(self, estimates):
@@ -106,7 +110,7 @@ def fit(timings, start):
 
     def loss(x):
         estimates = timings.estimates(x)
-        return timings.expected_loss(estimates) + 12 * special.pseudo_huber(0.04, timings.errors(estimates)).mean()
+        return timings.expected_loss(estimates) + TIME_WEIGHT * special.pseudo_huber(0.04, timings.errors(estimates)).mean()
 
     close = optimize.least_squares(residuals, start, loss="soft_l1", f_scale=0.04, max_nfev=30).x
     return optimize.minimize(lambda x: 100 * loss(x) + 0.03 * np.sum((x - close) ** 2), close, tol=1e-2).x
@@ -122,7 +126,7 @@ def races_in(file):
 
 
 def is_held_out(rows):
-    return zlib.crc32(repr(operator.itemgetter(*PROBLEM_FIELDS)(rows[0])).encode()) % 4 == 0
+    return zlib.crc32(repr(operator.itemgetter(*"mnk")(rows[0])).encode()) % 4 == 0
 
 
 if __name__ == "__main__":

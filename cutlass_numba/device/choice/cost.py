@@ -1,7 +1,7 @@
 """The cost model: how many cycles each way of tiling a GEMM should take, from its tiles, waves and bytes.
 
 Only the order of the estimates matters, and the rates are those that choose best, so some stray from the hardware's.
-`examples/benchmarks/fit_cost_model.py` fits them to timings of random problems on an H100.
+`examples/benchmarks/fit_cost_model.py` fits them to timings of random problems on an H100 and an H200.
 """
 
 from typing import Any, NamedTuple
@@ -11,61 +11,68 @@ import numpy as np
 from cutlass_numba.arch.wgmma import WGMMA_M
 from cutlass_numba.device.problem import LINE_BYTES, SECTOR_BYTES, Alignments, Extent
 from cutlass_numba.epilogue.staged import SLAB_COLUMNS
+from cutlass_numba.gpus import GPUS
 
 
 class Rates(NamedTuple):
     """Bytes are for each cycle and multiprocessor, times are in cycles, and the rest are shares of something."""
 
     # One tile of K
-    multiply: float = 0.87  # of its cycles, on an idle GPU
-    throttle: float = 0.16  # of them again, when every multiprocessor's `wgmma` draws power
-    shared_line: float = 0.55  # for each line of 128 bytes that is written to shared memory, or that `wgmma` reads
-    request: float = 0.23  # for each line that a block asks for
-    absent_line: float = 2.01  # for each that lies outside the operand, and that TMA fills with zeros
-    absent_traffic: float = 4.03  # of such a line on its way, beside a real one
-    l2_bytes: float = 44.9  # from the L2 cache, which limits nothing until over half the multiprocessors ask
-    hot_traffic: float = 0.68  # that is left of the smaller operand's, whose lines neighbours ask for at the same time
-    hot_multicast: float = 0.18  # of that operand's, when four blocks share a load. Two gain nothing more
-    latency: float = 1570.0  # of a load, which the stages in flight divide
-    sharer_latency: float = 75.3  # more, for each other block that must free a stage
-    held_stages: float = 1.22  # that are being multiplied, and so are not in flight
-    step: float = 152.0  # the least that it takes
+    multiply: float = 1.06  # of its cycles, on an idle GPU
+    throttle: float = 0.0861  # of them again, when every multiprocessor's `wgmma` draws power
+    shared_line: float = 0.665  # for each line of 128 bytes that is written to shared memory, or that `wgmma` reads
+    request: float = 1.13  # for each line that a block asks for
+    absent_line: float = 1.31  # for each that lies outside the operand, and that TMA fills with zeros
+    absent_traffic: float = 3.25  # of such a line on its way, beside a real one
+    l2_bytes: float = 26.3  # from the L2 cache
+    hot_traffic: float = 0.408  # that is left of an operand's, if neighbours ask for its lines at the same time
+    hot_multicast: float = 0.234  # of that operand's, when four blocks share a load. Two gain nothing more
+    warming: float = 0.235  # how fast an operand becomes so, for each more cluster that reads it
+    latency: float = 2220.0  # of a load, which the stages in flight divide
+    sharer_latency: float = 106.0  # more, for each other block that must free a stage
+    held_stages: float = 1.6  # that are being multiplied, and so are not in flight
+    step: float = 215.0  # the least that it takes
     # Lines that start in the middle of the L2 cache's: the traffic that they add
-    split_line: float = 0.21
-    split_sector: float = 0.85
-    split_request: float = 20.2  # how much more that weighs on the requests
-    split_output_line: float = 0.28
-    split_output_sector: float = 2.31
+    split_line: float = 0.225
+    split_sector: float = 0.145
+    split_request: float = 12.0  # how much more that weighs on the requests
+    split_output_line: float = 1.04
+    split_output_sector: float = 6.2
     # Device memory
-    memory_bytes: float = 13.7
-    reread: float = 0.16  # of an operand whose tiles several clusters ask for
-    few_slices: float = 0.054  # more of its time, if slices of K leave half the multiprocessors idle
-    early_store: float = 0.82  # of the result, whose stores compete with later tiles' loads
-    late_start: float = 265.0  # if a block has no room beside one of the last kernel's, and must wait for it to leave
-    uneven: float = 0.094  # more of its time, if such blocks fill just over half the GPU, as they land unevenly
+    memory_bytes: float = 13.4
+    reread: float = 0.155  # of an operand whose tiles several clusters ask for
+    many_slices: float = 0.101  # more of its time, if over two blocks of a cluster divide K
+    early_store: float = 1.27  # of the result, whose stores compete with later tiles' loads
+    idle: float = 0.23  # more of its time, times the share of multiprocessors that the only wave leaves idle
+    tail: float = 0.711  # the same, for the last of several
+    late_start: float = 779.0  # if a block has no room beside one of the last kernel's, and must wait for it to leave
+    uneven: float = 0.485  # added to `idle` if such blocks fill over half the GPU, as some then share a path to memory
     # The epilogue
-    store_bytes: float = 17.6  # into shared memory, for TMA
-    transposed_store_bytes: float = 12.3
-    narrow_slab: float = 0.2  # for each slab more that 64 columns take
-    transposed_narrow_slab: float = 0.021
-    drain_bytes: float = 47.1  # from there to the L2 cache
-    transposed_drain_bytes: float = 40.3
-    partial_drain_bytes: float = 18.9
-    unaligned_element: float = 0.81  # for each element that leaves through `Epilogue` on its own
-    staged_narrow_slab: float = 0.05
-    exposed: float = 0.43  # of it, where another warpgroup or block multiplies meanwhile
+    store_bytes: float = 12.3  # into shared memory, for TMA
+    transposed_store_bytes: float = 11.2
+    narrow_slab: float = 0.134  # for each slab more that 64 columns take
+    transposed_narrow_slab: float = 0.0409
+    drain_bytes: float = 103.0  # from there to the L2 cache
+    transposed_drain_bytes: float = 53.4
+    partial_drain_bytes: float = 17.3
+    unaligned_element: float = 0.148  # more, for each element that leaves through `Epilogue` on its own
+    staged_narrow_slab: float = 0.293
+    exposed: float = 0.388  # of it, where another warpgroup or block multiplies meanwhile
     # The launch
-    last_wave: float = 0.19  # of its idle part, which the blocks that are left gain
-    crowding: float = 1.29  # times the multiplying again, in one wave, if blocks may pile up on one multiprocessor
-    multicast: float = 678.0  # to set up a cluster that shares loads
-    cluster_sum: float = 2440.0  # to meet within a cluster
-    cluster_element: float = 0.42  # for each element that is added up there
-    second_launch: float = 688.0
-    partial_bytes: float = 20.7  # that it reads
-    each_slice: float = 81.5  # that it adds
-    # Kernels whose threads load or store for themselves, which are not fitted with the rest
+    last_wave: float = 0.127  # of its idle part, which the blocks that are left gain
+    roomy: float = 0.0924  # more of that wave, if blocks leave room for others
+    crowding: float = 0.76  # times the multiplying again, in one wave, if blocks may pile up on one multiprocessor
+    multicast: float = 1160.0  # to set up a cluster that shares loads
+    cluster_sum: float = 1610.0  # to meet within a cluster
+    cluster_element: float = 0.499  # for each element that is added up there
+    second_launch: float = 1690.0
+    partial_bytes: float = 31.4  # that it reads
+    each_slice: float = 170.0  # that it adds
+    # These are not fitted. Tilings that are timed in turn share one clock, which hides the power that each draws.
+    load_power: float = 0.03  # of the cycles that loads from the L2 cache would take alone, lost to a lower clock
+    # Kernels whose threads load or store for themselves
     copied_byte: float = 0.008  # for each that they load
-    staged_element: float = 0.25  # for each element that leaves through `Epilogue` in whole runs
+    staged_element: float = 0.1  # more, for each element that leaves through `Epilogue` in whole runs
     prologue_step: float = 200.0  # for each tile of K, where a warpgroup runs one
     prologue_element: float = 0.052  # for each element that a prologue changes
     transposed_element: float = 0.04  # for each byte that prmt turns
@@ -73,8 +80,7 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
-_WORST_ZEROS = 8  # `absent_traffic` at its worst, when every block loads zeros at once. That is too rare to fit
-_MOST_OF_THE_GPU = 0.7
+MEMORY_SPEEDS = {GPUS["H200"].device_name: 1.4}  # over an H100's, for each multiprocessor
 
 
 class Pace(NamedTuple):
@@ -126,12 +132,13 @@ def usable_multiprocessors(multiprocessors: int, cluster_blocks: Any) -> Any:
 
 def _joined(*limits: Any) -> Any:
     """A little over the greatest, for limits that partly hide each other."""
-    first, *others = [np.square(x * x) for x in limits]
-    return np.sqrt(np.sqrt(sum(others, first)))
+    first, *others = [np.square(np.square(x * x)) for x in limits]
+    return np.sqrt(np.sqrt(np.sqrt(sum(others, first))))
 
 
 def _misfit(alignment: Any, of_a_line: float, of_a_sector: float) -> Any:
-    return (alignment < LINE_BYTES) * of_a_line + (alignment < SECTOR_BYTES) * (of_a_sector - of_a_line)
+    """By the share of the lines that start inside one of the L2 cache's, or inside a sector."""
+    return (1 - alignment / LINE_BYTES) * of_a_line + np.maximum(1 - alignment / SECTOR_BYTES, 0) * of_a_sector
 
 
 class _Operand:
@@ -150,12 +157,13 @@ class _Operand:
         alone = tile_bytes / rates.l2_bytes
         self.cold_cycles = alone / sharers
         self.hot_cycles = np.where(sharers > 2, alone * rates.hot_multicast, alone * rates.hot_traffic)
+        self.warming = rates.warming
         self.element_bytes, self.reread_bytes = element_bytes, element_bytes * rates.reread
         self.moved_bytes = 2 * own(x.repacked_bytes_a, x.repacked_bytes_b)  # by a repack
 
-    def l2_cycles(self, share_of_lines: Any, traffic: Any) -> Any:
-        """The larger its share of both operands' lines, the fewer blocks want each tile."""
-        return self.cold_cycles * (share_of_lines * traffic) + self.hot_cycles * ((1 - share_of_lines) * traffic)
+    def l2_cycles(self, readers: Any) -> Any:
+        """The more clusters read each of its tiles, the more often neighbours ask for a line at the same time."""
+        return self.hot_cycles + (self.cold_cycles - self.hot_cycles) / (1 + self.warming * (readers - 1))
 
 
 class _Spread(NamedTuple):
@@ -169,15 +177,18 @@ class _Spread(NamedTuple):
     waves: Any
     is_one_wave: Any
     load: Any  # the share of the multiprocessors that work
-    is_crowded: Any  # that is over half, so the next kernel's blocks cannot all be waiting on the others
 
 
 class Model:
     """The estimates for some tilings. What does not depend on a problem's sizes is worked out once."""
 
-    def __init__(self, x: Figures, multiprocessors: int, rates: Rates = RATES, is_stacked: bool = False) -> None:
+    def __init__(
+        self, x: Figures, multiprocessors: int, memory_speed: Any = 1, rates: Rates = RATES, is_stacked: bool = False
+    ) -> None:
         self.x, self.multiprocessors, self.rates, self.is_stacked = x, multiprocessors, rates, is_stacked
         self.a, self.b = _Operand(x, x.is_swapped == 0, rates), _Operand(x, x.is_swapped, rates)
+        self.memory_bytes = rates.memory_bytes * memory_speed * multiprocessors
+        self.byte_cycles = (1 + (x.deep > 2) * rates.many_slices) / self.memory_bytes
         sharers = x.down * x.across
         self.cluster_blocks, self.cluster_k = sharers * x.deep, x.k * x.deep
         self.slots = usable_multiprocessors(multiprocessors, self.cluster_blocks)
@@ -185,8 +196,11 @@ class Model:
         is_alone = self.blocks_each == 1
         self.uneven, self.late_start = is_alone * rates.uneven, is_alone * rates.late_start
 
-        self.busy_alone = x.busy_alone * (1 + rates.crowding * x.is_roomy)
-        self.multiply, self.throttle = 1 + x.is_wgmma * (rates.multiply - 1), x.is_wgmma * rates.throttle
+        self.crowded = x.busy * (1 + rates.crowding * x.is_roomy)
+        self.alone = x.busy_alone / x.busy - 1
+        self.multiply = 1 + x.is_wgmma * (rates.multiply - 1)
+        load_power = (self.a.cold_cycles + self.b.cold_cycles) / x.busy * rates.load_power
+        self.throttle = x.is_wgmma * (rates.throttle + load_power)
         read_lines = x.is_wgmma * x.m * (x.n + WGMMA_M) / WGMMA_M  # each instruction reads its rows of A, and all of B
         line_bytes = x.k * np.maximum(x.bytes_a, x.bytes_b)
         shared = rates.shared_line * (read_lines + x.m + x.n) * line_bytes / LINE_BYTES
@@ -196,6 +210,7 @@ class Model:
 
         store, self.drain = self._epilogue()
         self.exposed_store = np.where(x.takes_turns < is_alone, store, store * rates.exposed)
+        self.roomy = 1 + x.is_roomy * rates.roomy
         self.last_wave = x.is_wgmma * rates.last_wave
         self.set_up = np.minimum(sharers - 1, 1) * rates.multicast
         launches = x.is_split + (x.repacked_bytes_a > 0) + (x.repacked_bytes_b > 0)
@@ -211,7 +226,7 @@ class Model:
         each_element = np.where(x.is_aligned, rates.staged_element, rates.unaligned_element)
         staged = x.m * x.n * each_element * (1 + rates.staged_narrow_slab * more_slabs)
         store = tile_bytes * np.where(x.is_transposed, transposed, upright)
-        store = np.where(x.leaves_in_bulk, store, staged)
+        store = np.where(x.leaves_in_bulk, store, store + staged)
         store = np.where(x.deep > 1, rates.cluster_sum + x.m * x.n * rates.cluster_element, store)
         drain = np.where(x.is_transposed, tile_bytes / rates.transposed_drain_bytes, tile_bytes / rates.drain_bytes)
         drain = np.where(x.is_split, tile_bytes / rates.partial_drain_bytes, drain)
@@ -227,7 +242,7 @@ class Model:
         blocks = rows * columns * split_k * self.cluster_blocks * extent.batch
         exact_waves, load = blocks / self.slots, np.minimum(blocks, self.slots) / self.multiprocessors
         filled = exact_rows / rows, exact_columns / columns
-        return _Spread(rows, columns, *filled, exact_waves, np.ceil(exact_waves), exact_waves <= 1, load, load > 0.5)
+        return _Spread(rows, columns, *filled, exact_waves, np.ceil(exact_waves), exact_waves <= 1, load)
 
     def _step(self, extent: Extent, alignments: Alignments, spread: _Spread) -> Any:
         """The cycles of one tile of K."""
@@ -235,35 +250,36 @@ class Model:
         skew_a, skew_b = [_misfit(own, rates.split_line, rates.split_sector) for own in alignments[:2]]
         requests = a.request_cycles * (1 + rates.split_request * skew_a)
         requests = requests + b.request_cycles * (1 + rates.split_request * skew_b)
-        lines = a.l2_cycles(m / (m + n), 1 + skew_a) * spread.filled_a
-        lines = lines + b.l2_cycles(n / (m + n), 1 + skew_b) * spread.filled_b
+        lines = a.l2_cycles(spread.columns) * (1 + skew_a) * spread.filled_a
+        lines = lines + b.l2_cycles(spread.rows) * (1 + skew_b) * spread.filled_b
         pads_a, pads_b = a.clipped_side < m, b.clipped_side < n
         zeros = a.cold_cycles * (1 - spread.filled_a) * pads_a + b.cold_cycles * (1 - spread.filled_b) * pads_b
         at_the_edge = np.minimum(a.share, spread.rows * a.span - m) * pads_a
         at_the_edge = at_the_edge + np.minimum(b.share, spread.columns * b.span - n) * pads_b
         return _joined(
-            np.where(spread.is_one_wave, self.busy_alone, self.x.busy) * (self.multiply + self.throttle * spread.load),
+            np.where(spread.is_one_wave, self.crowded, self.x.busy) * (self.multiply + self.throttle * spread.load),
             requests,
-            (lines * spread.is_crowded + zeros * rates.absent_traffic) * np.sqrt(spread.load),
-            zeros * spread.load * _WORST_ZEROS,
+            (lines + zeros * rates.absent_traffic) * np.sqrt(spread.load),
             at_the_edge * spread.is_one_wave * rates.absent_line,
             self.latency / np.minimum(self.blocks_each, spread.waves),
             self.least_step,
         )
 
     def _memory(self, extent: Extent, spread: _Spread) -> Any:
-        """The cycles for which device memory is busy."""
+        """The cycles for which a full wave keeps device memory busy."""
         x, a, b, rates, (batch, m, n, k) = self.x, self.a, self.b, self.rates, extent
-        per_byte = batch / (rates.memory_bytes * self.multiprocessors)
-        read = (a.element_bytes + a.reread_bytes * (spread.columns > 1)) * (m * k * per_byte)
-        read = read + (b.element_bytes + b.reread_bytes * (spread.rows > 1)) * (n * k * per_byte)
-        written = (1 - 1 / spread.waves) * x.stored_bytes * (m * n * per_byte * rates.early_store)
-        slowness = np.where(
-            spread.is_crowded,
-            self.uneven * (spread.load < _MOST_OF_THE_GPU),
-            x.is_split * rates.few_slices,
-        )
-        return (read + written) * (1 + slowness) + self.late_start
+        read = (a.element_bytes + a.reread_bytes * (spread.columns > 1)) * (m * k)
+        read = read + (b.element_bytes + b.reread_bytes * (spread.rows > 1)) * (n * k)
+        written = (1 - 1 / spread.waves) * x.stored_bytes * (m * n * rates.early_store)
+        return (read + written) * (batch * self.byte_cycles / spread.exact_waves)
+
+    def _last_wave(self, spread: _Spread, main_loop: Any, memory: Any) -> Any:
+        """Its cycles, given those of a full one. Few blocks, or blocks that lie unevenly, cannot keep memory busy."""
+        rates, idle = self.rates, spread.waves - spread.exact_waves
+        uneven = self.uneven * (1 - spread.load) * (spread.load > 0.5)
+        slowness = np.where(spread.is_one_wave, rates.idle * (1 - spread.load) + uneven, rates.tail * idle)
+        main_loop = main_loop * (1 - idle * self.last_wave * ~spread.is_one_wave + self.alone * (spread.waves % 2))
+        return _joined(self.set_up + main_loop, memory * (1 - idle) * (1 + slowness) + self.late_start) * self.roomy
 
     def cycles(self, extent: Extent, alignments: Alignments, split_k: Any) -> Any:
         """Those of a whole call, less what is the same for every tiling."""
@@ -272,11 +288,11 @@ class Model:
         main_loop = np.ceil(k / (self.cluster_k * split_k)) * self._step(extent, alignments, spread)
         skew = _misfit(alignments.output, rates.split_output_line, rates.split_output_sector)
         drain = self.drain * spread.filled_a * spread.filled_b * spread.load * (1 + skew - skew * x.is_split)
-        later_waves = (spread.waves - 1 - (spread.waves - spread.exact_waves) * self.last_wave) * ~spread.is_one_wave
-        body = self.set_up + main_loop + later_waves * _joined(main_loop + self.exposed_store, drain)
+        memory = self._memory(extent, spread)
+        full_waves = (spread.waves - 1) * _joined(main_loop + self.exposed_store, drain, memory)
 
-        per_element = batch * k / (rates.memory_bytes * self.multiprocessors)
+        per_element = batch * k / self.memory_bytes
         repacking = self.a.moved_bytes * (m * per_element) + self.b.moved_bytes * (n * per_element)
         each_slice = x.stored_bytes * (batch * m * n / (rates.partial_bytes * self.multiprocessors)) + rates.each_slice
         others = repacking + x.is_split * split_k * each_slice
-        return _joined(body, self._memory(extent, spread)) + self.fixed + drain + others
+        return full_waves + self._last_wave(spread, main_loop, memory) + self.fixed + drain + others

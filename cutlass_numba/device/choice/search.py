@@ -13,7 +13,7 @@ import numpy as np
 
 from cutlass_numba import dtypes
 from cutlass_numba.device.choice import families  # noqa: F401 (they register themselves)
-from cutlass_numba.device.choice.cost import Figures, Model
+from cutlass_numba.device.choice.cost import MEMORY_SPEEDS, Figures, Model
 from cutlass_numba.device.choice.family import FAMILIES, Crew, Family
 from cutlass_numba.device.choice.hierarchy import Hierarchy, Machine
 from cutlass_numba.device.config import GemmConfig, Shape
@@ -142,7 +142,8 @@ class Table:
             self.columns += [(x, share) for x in tilings if _may_split(x, given) for share in SPLIT_SHARES]
         rows = [_figures(tiling, share > 0 or (given.split_k or 1) > 1) for tiling, share in self.columns]
         x = Figures(*np.array(rows, float).T.copy())
-        self.model = Model(x, machine.multiprocessors, is_stacked=tilings[0].form.is_stacked)
+        memory_speed = MEMORY_SPEEDS.get(machine.model or "", 1)
+        self.model = Model(x, machine.multiprocessors, memory_speed, is_stacked=tilings[0].form.is_stacked)
         self.shares = np.array([share for _, share in self.columns])
         self.resident_clusters = self.model.slots / self.model.cluster_blocks * x.resident
         self.least_slice_k = LEAST_K_TILES * x.k * x.deep

@@ -65,7 +65,7 @@ class Simt(Family):
     def pace(self, form: Form, threadblock: Shape, warp: Shape) -> Pace:
         pace = super().pace(form, threadblock, warp)
         is_large = warp[0] * warp[1] >= 64 * 64  # four warps of that size need a second block to fill their gaps
-        return pace._replace(busy_alone=1.5 * pace.busy) if is_large else pace
+        return pace._replace(busy_alone=1.8 * pace.busy) if is_large else pace
 
     def scalar_multiply_adds(self, config: Any) -> int:
         return WARP_THREADS * prod(config.instruction)

@@ -27,6 +27,7 @@ _SHARING_CLUSTERS = (1, 1, 1), (2, 1, 1), (1, 2, 1), (2, 2, 1), (4, 1, 1), (1, 4
 _OF_A_STACK = (1, 1, 1), (1, 2, 1)  # blocks above each other may be in different groups
 _SWIZZLE_LINES = 8  # the least that one block can load for the others
 _LEAST_SHARED_STAGES = 5  # with which a block may share a multiprocessor
+_WITH_GAPS = 1.45  # times as long, if no other warpgroup fills them
 _TURNS_BYTES = 16384  # in which two warpgroups that take turns stage their results
 
 
@@ -39,11 +40,15 @@ def _gathers_a(form: Form) -> bool:
     return form.bits == 32 and not form.k_major[0]
 
 
+def _has_gaps(form: Form) -> bool:
+    """Whether a warpgroup leaves the tensor cores idle between its tiles of K."""
+    return bool(form.has_prologue or form.scale_k or _promotes(form) or _gathers_a(form))
+
+
 def _suits_turns(form: Form, threadblock: Shape) -> bool:
     """Whether one warpgroup can hold the tile, and keep the tensor cores busy with no other to fill its gaps."""
     m, n, _ = threadblock
-    has_gaps = form.has_prologue or form.scale_k or _promotes(form) or _gathers_a(form)
-    return not has_gaps and m <= 128 and 64 * 128 <= m * n <= 128 * 192
+    return not _has_gaps(form) and m <= 128 and 64 * 128 <= m * n <= 128 * 192
 
 
 def _has_spare(form: Form, warp: Shape) -> bool:
@@ -110,6 +115,8 @@ class WgmmaTma(Wgmma):
 
     def pace(self, form: Form, threadblock: Shape, warp: Shape) -> Pace:
         busy = self.multiply_cycles(form, threadblock, warp)
+        if warp == threadblock and _has_gaps(form):
+            busy *= _WITH_GAPS
         return Pace(busy, busy, 0, is_wgmma=True)
 
     def teams(self, hierarchy: Hierarchy) -> int:
