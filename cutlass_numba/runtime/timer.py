@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import operator
 import statistics
 import sys
 import time
@@ -171,6 +172,15 @@ def _cycle(function: Callable[..., Any], operands: Sequence[Sequence[Any]], call
         function(*operands[index % len(operands)])
 
 
+def _typical(seconds: Mapping[Name, Sequence[float]]) -> dict[Name, float]:
+    """Medians, taken as shares of each round's mean. A clock that falls halfway would part plain ones by all its fall."""
+    means = [statistics.fmean(each_round) for each_round in zip(*seconds.values(), strict=True)]
+    return {
+        name: statistics.median(map(operator.truediv, own, means)) * statistics.median(means)
+        for name, own in seconds.items()
+    }
+
+
 def measure(
     contestants: Mapping[Name, Callable[..., Any]],
     operands: Sequence[Sequence[Any]] = ((),),
@@ -205,7 +215,7 @@ def measure(
                     driver.call("cuStreamSynchronize", graphs.stream)
                     time.sleep(pause_seconds)
                 samples[name].append((graphs.timed(replay), count))
-        return {name: statistics.median(read() / count for read, count in own) for name, own in samples.items()}
+        return _typical({name: [read() / count for read, count in own] for name, own in samples.items()})
 
 
 def host_seconds(function: Callable[[], Any], *, calls: int = 200, rounds: int = 9) -> float:

@@ -1,6 +1,6 @@
 """Fits the rates of `device/choice/cost.py` to what `time_tilings.py` measured. It needs SciPy, and no GPU.
 
-python examples/benchmarks/fit_cost_model.py timings.csv
+python examples/benchmarks/fit_cost_model.py h100.csv h200.csv
 
 The first pass fits the times. The second moves the rates towards those that choose the fastest tiling, which is all
 that matters. A quarter of the problems take no part, and show how the choices carry over.
@@ -27,8 +27,8 @@ from cutlass_numba.target import HOPPER
 H100 = OfflineBackend("H100", HOPPER, 132, 50 << 20)
 FITTED = Rates._fields[: Rates._fields.index("load_power")]
 CYCLES_PER_MICROSECOND, LAUNCH_CYCLES = 1755, 2600
-CLOCK_SHARE = 0.85
-TIME_WEIGHT = 8
+CLOCK_SHARE = 0.85  # of a race's mean error that is put down to the GPU's clock
+TIME_WEIGHT = 8  # of the errors in time, beside the loss from choosing wrongly
 
 
 @functools.cache
@@ -110,7 +110,10 @@ def fit(timings, start):
 
     def loss(x):
         estimates = timings.estimates(x)
-        return timings.expected_loss(estimates) + TIME_WEIGHT * special.pseudo_huber(0.04, timings.errors(estimates)).mean()
+        return (
+            timings.expected_loss(estimates)
+            + TIME_WEIGHT * special.pseudo_huber(0.04, timings.errors(estimates)).mean()
+        )
 
     close = optimize.least_squares(residuals, start, loss="soft_l1", f_scale=0.04, max_nfev=30).x
     return optimize.minimize(lambda x: 100 * loss(x) + 0.03 * np.sum((x - close) ** 2), close, tol=1e-2).x

@@ -18,58 +18,61 @@ class Rates(NamedTuple):
     """Bytes are for each cycle and multiprocessor, times are in cycles, and the rest are shares of something."""
 
     # One tile of K
-    multiply: float = 1.06  # of its cycles, on an idle GPU
-    throttle: float = 0.0861  # of them again, when every multiprocessor's `wgmma` draws power
-    shared_line: float = 0.665  # for each line of 128 bytes that is written to shared memory, or that `wgmma` reads
-    request: float = 1.13  # for each line that a block asks for
-    absent_line: float = 1.31  # for each that lies outside the operand, and that TMA fills with zeros
-    absent_traffic: float = 3.25  # of such a line on its way, beside a real one
-    l2_bytes: float = 26.3  # from the L2 cache
-    hot_traffic: float = 0.408  # that is left of an operand's, if neighbours ask for its lines at the same time
-    hot_multicast: float = 0.234  # of that operand's, when four blocks share a load. Two gain nothing more
-    warming: float = 0.235  # how fast an operand becomes so, for each more cluster that reads it
+    multiply: float = 1.07  # of its cycles, on an idle GPU
+    throttle: float = 0.1  # of them again, when every multiprocessor's `wgmma` draws power
+    shared_line: float = 0.58  # for each line of 128 bytes that is written to shared memory, or that `wgmma` reads
+    request: float = 1.35  # for each line that a block asks for
+    absent_line: float = 1.28  # for each that lies outside the operand, and that TMA fills with zeros
+    absent_traffic: float = 3.16  # of such a line on its way, beside a real one
+    l2_bytes: float = 25.7  # from the L2 cache
+    hot_traffic: float = 0.386  # that is left of an operand's, if neighbours ask for its lines at the same time
+    hot_multicast: float = 0.219  # of that operand's, when four blocks share a load. Two gain nothing more
+    warming: float = 0.23  # how fast an operand becomes so, for each more cluster that reads it
     latency: float = 2220.0  # of a load, which the stages in flight divide
-    sharer_latency: float = 106.0  # more, for each other block that must free a stage
-    held_stages: float = 1.6  # that are being multiplied, and so are not in flight
-    step: float = 215.0  # the least that it takes
+    sharer_latency: float = 114.0  # more, for each other block that must free a stage
+    held_stages: float = 1.59  # that are being multiplied, and so are not in flight
+    step: float = 217.0  # the least that it takes
     # Lines that start in the middle of the L2 cache's: the traffic that they add
-    split_line: float = 0.225
-    split_sector: float = 0.145
-    split_request: float = 12.0  # how much more that weighs on the requests
-    split_output_line: float = 1.04
-    split_output_sector: float = 6.2
+    split_line: float = 0.211
+    split_sector: float = 0.162
+    split_request: float = 9.85  # how much more that weighs on the requests
+    split_output_line: float = 0.917
+    split_output_sector: float = 5.89
     # Device memory
     memory_bytes: float = 13.4
-    reread: float = 0.155  # of an operand whose tiles several clusters ask for
-    many_slices: float = 0.101  # more of its time, if over two blocks of a cluster divide K
-    early_store: float = 1.27  # of the result, whose stores compete with later tiles' loads
-    idle: float = 0.23  # more of its time, times the share of multiprocessors that the only wave leaves idle
-    tail: float = 0.711  # the same, for the last of several
-    late_start: float = 779.0  # if a block has no room beside one of the last kernel's, and must wait for it to leave
-    uneven: float = 0.485  # added to `idle` if such blocks fill over half the GPU, as some then share a path to memory
+    reread: float = 0.15  # of an operand whose tiles several clusters ask for
+    many_slices: float = 0.0999  # more of its time, if over two blocks of a cluster divide K
+    early_store: float = 1.29  # of the result, whose stores compete with later tiles' loads
+    idle: float = 0.224  # more of its time, times the share of multiprocessors that the only wave leaves idle
+    tail: float = 0.684  # the same, for the last of several
+    late_start: float = 801.0  # if a block has no room beside one of the last kernel's, and must wait for it to leave
+    uneven: float = 0.489  # added to `idle` if such blocks fill over half the GPU, as some then share a path to memory
     # The epilogue
-    store_bytes: float = 12.3  # into shared memory, for TMA
-    transposed_store_bytes: float = 11.2
-    narrow_slab: float = 0.134  # for each slab more that 64 columns take
-    transposed_narrow_slab: float = 0.0409
-    drain_bytes: float = 103.0  # from there to the L2 cache
-    transposed_drain_bytes: float = 53.4
-    partial_drain_bytes: float = 17.3
-    unaligned_element: float = 0.148  # more, for each element that leaves through `Epilogue` on its own
-    staged_narrow_slab: float = 0.293
-    exposed: float = 0.388  # of it, where another warpgroup or block multiplies meanwhile
+    store_bytes: float = 11.8  # into shared memory, for TMA
+    transposed_store_bytes: float = 10.7
+    narrow_slab: float = 0.132  # for each slab more that 64 columns take
+    transposed_narrow_slab: float = 0.0371
+    drain_bytes: float = 106.0  # from there to the L2 cache
+    transposed_drain_bytes: float = 52.2
+    partial_drain_bytes: float = 16.1
+    unaligned_element: float = 0.132  # more, for each element that leaves through `Epilogue` on its own
+    staged_narrow_slab: float = 0.307
+    exposed: float = 0.359  # of it, where another warpgroup or block multiplies meanwhile
     # The launch
-    last_wave: float = 0.127  # of its idle part, which the blocks that are left gain
-    roomy: float = 0.0924  # more of that wave, if blocks leave room for others
-    crowding: float = 0.76  # times the multiplying again, in one wave, if blocks may pile up on one multiprocessor
-    multicast: float = 1160.0  # to set up a cluster that shares loads
-    cluster_sum: float = 1610.0  # to meet within a cluster
-    cluster_element: float = 0.499  # for each element that is added up there
-    second_launch: float = 1690.0
-    partial_bytes: float = 31.4  # that it reads
-    each_slice: float = 170.0  # that it adds
-    # These are not fitted. Tilings that are timed in turn share one clock, which hides the power that each draws.
-    load_power: float = 0.03  # of the cycles that loads from the L2 cache would take alone, lost to a lower clock
+    last_wave: float = 0.126  # of its idle part, which the blocks that are left gain
+    roomy: float = 0.0933  # more of that wave, if blocks leave room for others
+    crowding: float = 0.762  # times the multiplying again, in one wave, if blocks may pile up on one multiprocessor
+    multicast: float = 1170.0  # to set up a cluster that shares loads
+    cluster_sum: float = 1620.0  # to meet within a cluster
+    cluster_element: float = 0.512  # for each element that is added up there
+    second_launch: float = 1710.0
+    partial_bytes: float = 21.0  # that it reads
+    each_slice: float = 171.0  # that it adds
+    # The cycles lost to a lower clock. Tilings that are timed in turn share one clock, so these are not fitted, but
+    # come from timing a few for a second each.
+    load_power: float = 0.03  # of those that the loads from the L2 cache would take alone
+    shared_power: float = 0.33  # for each line of shared memory beyond one in a cycle
+    heating: float = 3e10  # the multiply-adds of a problem that loses half of those
     # Kernels whose threads load or store for themselves
     copied_byte: float = 0.008  # for each that they load
     staged_element: float = 0.1  # more, for each element that leaves through `Epilogue` in whole runs
@@ -91,6 +94,7 @@ class Pace(NamedTuple):
     latency: float  # the least that it takes, if that is more than `Rates.step`
     resident: int = 1  # how many blocks are counted on to share the multiprocessor, and to hide each other's latency
     is_wgmma: bool = False  # `busy` is nothing but its full rate, which power and shared memory may not allow
+    epilogue: float = 1  # how many times as long as a plain one its epilogue takes
 
 
 class Figures(NamedTuple):
@@ -103,11 +107,12 @@ class Figures(NamedTuple):
     down: Any  # a cluster's blocks
     across: Any
     deep: Any
-    busy: Any  # the five of `Pace`
+    busy: Any  # the six of `Pace`
     busy_alone: Any
     latency: Any
     resident: Any
     is_wgmma: Any
+    epilogue: Any
     stages: Any
     is_roomy: Any  # its stages leave room for a second block, which is not counted on
     takes_turns: Any  # two warpgroups do
@@ -198,13 +203,13 @@ class Model:
 
         self.crowded = x.busy * (1 + rates.crowding * x.is_roomy)
         self.alone = x.busy_alone / x.busy - 1
-        self.multiply = 1 + x.is_wgmma * (rates.multiply - 1)
-        load_power = (self.a.cold_cycles + self.b.cold_cycles) / x.busy * rates.load_power
-        self.throttle = x.is_wgmma * (rates.throttle + load_power)
+        self.multiply, self.throttle = 1 + x.is_wgmma * (rates.multiply - 1), x.is_wgmma * rates.throttle
         read_lines = x.is_wgmma * x.m * (x.n + WGMMA_M) / WGMMA_M  # each instruction reads its rows of A, and all of B
         line_bytes = x.k * np.maximum(x.bytes_a, x.bytes_b)
-        shared = rates.shared_line * (read_lines + x.m + x.n) * line_bytes / LINE_BYTES
-        self.least_step = _joined(shared, rates.step)
+        shared_lines = (read_lines + x.m + x.n) * line_bytes / LINE_BYTES
+        self.least_step = _joined(shared_lines * rates.shared_line, rates.step)
+        load_power = (self.a.cold_cycles + self.b.cold_cycles) * rates.load_power
+        self.power = (load_power + x.is_wgmma * np.maximum(shared_lines - x.busy, 0) * rates.shared_power) / x.busy
         in_flight = np.maximum(x.stages - rates.held_stages, 1)
         self.latency = np.maximum(x.latency, (rates.latency + rates.sharer_latency * (sharers - 1)) / in_flight)
 
@@ -226,7 +231,7 @@ class Model:
         each_element = np.where(x.is_aligned, rates.staged_element, rates.unaligned_element)
         staged = x.m * x.n * each_element * (1 + rates.staged_narrow_slab * more_slabs)
         store = tile_bytes * np.where(x.is_transposed, transposed, upright)
-        store = np.where(x.leaves_in_bulk, store, store + staged)
+        store = np.where(x.leaves_in_bulk, store, store + staged) * x.epilogue
         store = np.where(x.deep > 1, rates.cluster_sum + x.m * x.n * rates.cluster_element, store)
         drain = np.where(x.is_transposed, tile_bytes / rates.transposed_drain_bytes, tile_bytes / rates.drain_bytes)
         drain = np.where(x.is_split, tile_bytes / rates.partial_drain_bytes, drain)
@@ -246,7 +251,8 @@ class Model:
 
     def _step(self, extent: Extent, alignments: Alignments, spread: _Spread) -> Any:
         """The cycles of one tile of K."""
-        a, b, rates, (_, m, n, _) = self.a, self.b, self.rates, extent
+        a, b, rates, (batch, m, n, k) = self.a, self.b, self.rates, extent
+        throttle = self.throttle + self.power / (1 + rates.heating / (batch * m * n * k))
         skew_a, skew_b = [_misfit(own, rates.split_line, rates.split_sector) for own in alignments[:2]]
         requests = a.request_cycles * (1 + rates.split_request * skew_a)
         requests = requests + b.request_cycles * (1 + rates.split_request * skew_b)
@@ -257,7 +263,7 @@ class Model:
         at_the_edge = np.minimum(a.share, spread.rows * a.span - m) * pads_a
         at_the_edge = at_the_edge + np.minimum(b.share, spread.columns * b.span - n) * pads_b
         return _joined(
-            np.where(spread.is_one_wave, self.crowded, self.x.busy) * (self.multiply + self.throttle * spread.load),
+            np.where(spread.is_one_wave, self.crowded, self.x.busy) * (self.multiply + throttle * spread.load),
             requests,
             (lines + zeros * rates.absent_traffic) * np.sqrt(spread.load),
             at_the_edge * spread.is_one_wave * rates.absent_line,

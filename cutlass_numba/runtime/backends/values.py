@@ -91,7 +91,8 @@ class ArrayValue(NamedTuple):
     size: Any = None
 
 
-class Scalar(NamedTuple):
+@dataclass(slots=True)
+class Scalar:
     """One number among the kernel's PTX parameters. `encode(resolve(value, values))` gives its bytes."""
 
     dtype: DType

@@ -26,7 +26,7 @@ class Slab(Component):
     transposed: bool = False
     most_columns: int = BANK_ROW_BYTES
 
-    @property
+    @cached_property
     def width(self) -> int:
         columns = self.layout.shape[1]
         return min(columns & -columns, 8 * BANK_ROW_BYTES // sizeof_bits(self.dtype), self.most_columns)

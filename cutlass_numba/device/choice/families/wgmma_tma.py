@@ -28,6 +28,7 @@ _OF_A_STACK = (1, 1, 1), (1, 2, 1)  # blocks above each other may be in differen
 _SWIZZLE_LINES = 8  # the least that one block can load for the others
 _LEAST_SHARED_STAGES = 5  # with which a block may share a multiprocessor
 _WITH_GAPS = 1.45  # times as long, if no other warpgroup fills them
+_WITHOUT_SPARE = 1.7  # times as long for an epilogue that cannot load ahead
 _TURNS_BYTES = 16384  # in which two warpgroups that take turns stage their results
 
 
@@ -106,8 +107,7 @@ class WgmmaTma(Wgmma):
 
         usual = given.warp or self.warp(form, threadblock, given)
         crews = [crew(usual, 1)]
-        may_take_turns = _suits_turns(form, threadblock) and _has_spare(form, threadblock)
-        if may_take_turns and given.warp is None and usual != threadblock:
+        if _suits_turns(form, threadblock) and given.warp is None and usual != threadblock:
             crews.append(crew(threadblock, 1))
         if given.stages is None and not form.has_prologue and crew(usual, 2).stages >= _LEAST_SHARED_STAGES:
             crews.append(crew(usual, 2))
@@ -117,7 +117,7 @@ class WgmmaTma(Wgmma):
         busy = self.multiply_cycles(form, threadblock, warp)
         if warp == threadblock and _has_gaps(form):
             busy *= _WITH_GAPS
-        return Pace(busy, busy, 0, is_wgmma=True)
+        return Pace(busy, busy, 0, is_wgmma=True, epilogue=1 if _has_spare(form, warp) else _WITHOUT_SPARE)
 
     def teams(self, hierarchy: Hierarchy) -> int:
         config, loop = hierarchy.config, hierarchy.mainloop

@@ -6,6 +6,7 @@ So a launch keeps them in a buffer, and each call rewrites only what its slots g
 
 import array
 import ctypes
+import functools
 import struct
 from collections.abc import Sequence
 from operator import add
@@ -13,7 +14,7 @@ from typing import Any
 
 from cutlass_numba import dtypes
 from cutlass_numba.runtime import driver
-from cutlass_numba.runtime.backends.base import Geometry, Launch
+from cutlass_numba.runtime.backends.base import Dim3, Geometry, Launch
 from cutlass_numba.runtime.backends.values import STRUCT_CODES, Scalar, Slot, TensorMap, flatten, picker, resolve
 from cutlass_numba.runtime.caching.kernel import Kernel
 
@@ -56,14 +57,19 @@ class Config(ctypes.Structure):
     )
 
 
-def configuration(geometry: Geometry) -> Config:
+@functools.cache
+def _attributes(cluster: Dim3, overlap: bool) -> "ctypes.Array[Attribute]":
     attributes = []
-    if geometry.cluster != (1, 1, 1):
-        attributes.append(Attribute(_CLUSTER_DIMENSION, geometry.cluster))
-    if geometry.overlap:
+    if cluster != (1, 1, 1):
+        attributes.append(Attribute(_CLUSTER_DIMENSION, cluster))
+    if overlap:
         attributes.append(Attribute(_PROGRAMMATIC_SERIALIZATION, (1,)))
-    held = (Attribute * len(attributes))(*attributes) if attributes else None
-    return Config(geometry.grid, geometry.block, geometry.shared_bytes, 0, held, len(attributes))
+    return (Attribute * len(attributes))(*attributes)
+
+
+def configuration(geometry: Geometry) -> Config:
+    attributes = _attributes(geometry.cluster, geometry.overlap)
+    return Config(geometry.grid, geometry.block, geometry.shared_bytes, 0, attributes or None, len(attributes))
 
 
 class _Descriptor:
