@@ -6,7 +6,7 @@ from typing import Any
 from cutlass_numba.arch import barrier
 from cutlass_numba.arch.async_copy import cp_async_commit, cp_async_wait
 from cutlass_numba.arch.tma import prefetch_tensor_map
-from cutlass_numba.arch.warp import WARPGROUP_WARPS, warp_index
+from cutlass_numba.arch.warp import WARP_THREADS, WARPGROUP_WARPS, warp_index
 from cutlass_numba.compiler import Component, DeviceInt, Pointer, device_function, shared_memory
 from cutlass_numba.epilogue.base import EpilogueBase, Place
 from cutlass_numba.epilogue.staged import Epilogue
@@ -124,6 +124,7 @@ class _GemmJob(Component):
 
     @device_function
     def begin_computing(self) -> "_GemmJob":
+        self.gemm.mainloop.clear_unloaded(self.stages, (self.a, self.b), self.gemm.roles.consumer_warps * WARP_THREADS)
         barrier.wait_for_previous_kernel()
         return replace(self, visitor=self.visitor.loaded(), origin=self.gemm.mainloop.origin_of(self.warp))
 

@@ -173,7 +173,7 @@ def _cycle(function: Callable[..., Any], operands: Sequence[Sequence[Any]], call
 
 
 def _typical(seconds: Mapping[Name, Sequence[float]]) -> dict[Name, float]:
-    """Medians, taken as shares of each round's mean. A clock that falls halfway would part plain ones by all its fall."""
+    """Medians of the shares of each round's mean. Plain ones may lie on either side of a fall in the clock."""
     means = [statistics.fmean(each_round) for each_round in zip(*seconds.values(), strict=True)]
     return {
         name: statistics.median(map(operator.truediv, own, means)) * statistics.median(means)

@@ -5,7 +5,8 @@ from functools import cached_property
 from typing import Any
 
 from cutlass_numba.arch.async_copy import cp_async_arrive
-from cutlass_numba.arch.barrier import mbarrier_expect_bytes
+from cutlass_numba.arch.barrier import mbarrier_expect_bytes, named_barrier_sync
+from cutlass_numba.arch.tma import fence_async_proxy
 from cutlass_numba.arch.warp import WARP_THREADS, WARPGROUP_THREADS, WARPGROUP_WARPS
 from cutlass_numba.arch.wgmma import WGMMA_M, pin_registers, wgmma_wait
 from cutlass_numba.compiler import Component, Fragment, Pointer, device_function, rolled, unroll
@@ -17,6 +18,7 @@ from cutlass_numba.threadblock.storage import SWIZZLE_ALIGNMENT, SharedStorage
 from cutlass_numba.transform.gather import GatherLoader
 from cutlass_numba.transform.tma_loader import TmaLoader, TmaTensor
 from cutlass_numba.warp.accumulator import Accumulator, AccumulatorLayout
+from cutlass_numba.warp.tiles.tile import BARRIER
 from cutlass_numba.warp.warpgroup_mma import WARP_ROWS, WarpgroupMma
 
 
@@ -155,6 +157,17 @@ class MmaWarpSpecialized(Component):
             loaders[own].start(lines, buffers[own])
             cp_async_arrive(full)
             state.advance()
+
+    @device_function
+    def clear_unloaded(self, shared: Pointer, operands: tuple, threads: int) -> None:
+        """Zeros what `produce` never writes. The block's first `threads` run this once, before they consume."""
+        for i, loader in enumerate((self.loader_a, self.loader_b)):
+            if i != self.gathered and loader.delivered_bytes(operands[i]) < loader.tile.size_bytes:
+                for stage in rolled(self.stages):
+                    buffers = self.stage.buffers(shared.offset_bytes(stage * self.stage.stride_bytes))
+                    loader.clear_unloaded(operands[i], buffers[i], threads)
+                fence_async_proxy()
+                named_barrier_sync(BARRIER, threads)
 
     @device_function
     def tiles_at(self, shared: Pointer, stage: Any, row: Any, column: Any) -> tuple[Pointer, Pointer]:

@@ -44,6 +44,11 @@ class PairedTmaLoader(TmaLoader):
         return self.half.delivered_bytes(source) + self.half.delivered_bytes(source.second)
 
     @device_function
+    def clear_unloaded(self, source: Any, stage: Pointer, threads: int) -> None:
+        self.half.clear_unloaded(source, stage, threads)
+        self.half.clear_unloaded(source.second, stage.offset_bytes(self.half.tile.size_bytes), threads)
+
+    @device_function
     def load(
         self, source: Any, origin: tuple, batch: tuple, stage: Pointer, barrier: Pointer, share: Any, ranks: Any
     ) -> None:

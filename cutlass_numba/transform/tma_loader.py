@@ -4,8 +4,21 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
+from cutlass_numba.arch.memory import MAX_ACCESS_BYTES, shared_store
 from cutlass_numba.arch.tma import MAX_BOX_EXTENT, tma_load
-from cutlass_numba.compiler import Component, DeviceInt, Pointer, device_function, launch_needs, launch_requests, unroll
+from cutlass_numba.compiler import (
+    Component,
+    DeviceInt,
+    Pointer,
+    cuda,
+    device_function,
+    launch_needs,
+    launch_requests,
+    rolled,
+    unroll,
+)
 from cutlass_numba.compiler.needs import Box
 from cutlass_numba.dtypes import DType, sizeof_bits
 from cutlass_numba.errors import ConfigError
@@ -23,7 +36,7 @@ class TmaTensor(Component):
     batch_steps: tuple = ()
     scales: Any = field(default=None, kw_only=True)  # of a quantised operand whose codes are multiplied
     evicts_first: Any = field(default=None, kw_only=True)  # as in `tma_load`
-    tile_bytes: DeviceInt = field(default=None, kw_only=True)  # that one load brings, if the map's box may be clipped
+    lines: DeviceInt = field(default=None, kw_only=True)  # of the map's box, if the loader `can_clip`
 
     @device_function
     def batch_coord(self, batch: tuple) -> tuple:
@@ -87,15 +100,24 @@ class TmaLoader(Component):
     def can_clip(self) -> bool:
         """Whether a map's box may have fewer lines than `box`, for an operand that has no more.
 
-        TMA takes longer over a line of zeros than over a real one. The lines that it leaves out keep what they held,
-        which reaches only accumulators that lie outside the result.
+        TMA takes longer over a line of zeros than over a real one, so such lines are better cleared once.
         """
         return self.k_major and self.box[1] == self.shape[0]
 
     @device_function
     def delivered_bytes(self, source: TmaTensor) -> DeviceInt:
         """Those that one tile counts on its barrier."""
-        return self.tile.size_bytes if source.tile_bytes is None else source.tile_bytes
+        return self.tile.size_bytes if source.lines is None else source.lines * (self.tile.size_bytes // self.shape[0])
+
+    @device_function
+    def clear_unloaded(self, source: TmaTensor, stage: Pointer, threads: int) -> None:
+        """The block's first `threads` write zeros to the lines that a clipped box leaves out."""
+        if source.lines is not None:
+            first = source.lines * self.tile.panel_bytes + cuda.threadIdx.x * MAX_ACCESS_BYTES
+            for offset in rolled(first, self.shape[0] * self.tile.panel_bytes, threads * MAX_ACCESS_BYTES):
+                for k in unroll(0, self.shape[1], self.tile.panel_elements):
+                    panel = stage.offset_bytes(self.tile.unswizzled_bytes(k, 0))
+                    shared_store(panel.offset_bytes(offset), [np.uint32(0)] * 4, MAX_ACCESS_BYTES)
 
     def _note_box(self, source: TmaTensor) -> None:
         """So that the launch can compare it with the box of a tensor map that the caller made."""

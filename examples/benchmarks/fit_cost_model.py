@@ -110,10 +110,8 @@ def fit(timings, start):
 
     def loss(x):
         estimates = timings.estimates(x)
-        return (
-            timings.expected_loss(estimates)
-            + TIME_WEIGHT * special.pseudo_huber(0.04, timings.errors(estimates)).mean()
-        )
+        error = special.pseudo_huber(0.04, timings.errors(estimates)).mean()
+        return timings.expected_loss(estimates) + TIME_WEIGHT * error
 
     close = optimize.least_squares(residuals, start, loss="soft_l1", f_scale=0.04, max_nfev=30).x
     return optimize.minimize(lambda x: 100 * loss(x) + 0.03 * np.sum((x - close) ** 2), close, tol=1e-2).x

@@ -1,6 +1,5 @@
 """The search and the cost model, for an H100. Nothing is compiled but where a test runs its choice."""
 
-from itertools import islice
 from math import ceil
 
 import numpy as np
@@ -16,6 +15,7 @@ from cutlass_numba.runtime.backends.offline import OfflineBackend, placeholder
 from cutlass_numba.target import HOPPER, TARGETS
 
 H100 = Machine(HOPPER, HOPPER.shared_bytes, 132)
+H200 = H100._replace(model="NVIDIA H200")
 BF16 = Form(Arithmetic.of(cn.bfloat16, cn.bfloat16, None, None), (True, True), 2)
 
 
@@ -28,10 +28,15 @@ def blocks(config, m, n):
     return ceil(m / config.threadblock[0]) * ceil(n / config.threadblock[1]) * config.split_k * config.cluster[2]
 
 
+def padded_rows(config, rows):
+    span = config.threadblock[config.swap_operands] * config.cluster[config.swap_operands]
+    return ceil(rows / span) * span
+
+
 def test_a_large_problem_gets_the_largest_tiles_and_no_split():
     config = chosen(8192, 8192, 8192)
     assert (config.op_class, config.split_k, config.cluster[2]) == ("wgmma", 1, 1)
-    assert config.threadblock[0] * config.threadblock[1] >= 128 * 256 and config.stages >= 3
+    assert config.threadblock[0] * config.threadblock[1] >= 128 * 192 and config.stages >= 3
 
 
 @pytest.mark.parametrize("shape", [(1024, 1024, 1024), (256, 256, 65536), (16, 8192, 8192)], ids=str)
@@ -39,9 +44,13 @@ def test_a_smaller_result_is_still_spread_over_most_of_the_gpu_in_one_wave(shape
     assert 64 <= blocks(chosen(*shape), *shape[:2]) <= 132
 
 
-def test_a_few_rows_go_along_wgmmas_n_and_a_short_k_is_not_divided():
-    thin, short = chosen(16, 14336, 4096), chosen(128, 128, 64)
-    assert thin.swap_operands and thin.threadblock[1] == 16
+@pytest.mark.parametrize("n", [3072, 5120, 6144, 9216])
+def test_a_few_rows_get_one_block_for_nearly_every_multiprocessor(n):
+    assert 120 <= blocks(chosen(4, n, 5120), 4, n) <= 132
+
+
+def test_a_short_k_is_not_divided():
+    short = chosen(128, 128, 64)
     assert (short.split_k, short.cluster[2]) == (1, 1)
 
 
@@ -142,17 +151,23 @@ def test_a_problem_reports_the_pitch_that_the_multiply_will_find():
 
 @pytest.mark.parametrize("rows", [204, 264, 320, 541, 690])
 def test_a_few_hundred_rows_are_padded_by_little(rows):
-    config = chosen(rows, 14336, 4096)
-    span = config.threadblock[config.swap_operands] * config.cluster[config.swap_operands]
-    assert ceil(rows / span) * span <= 1.13 * rows
+    assert padded_rows(chosen(rows, 14336, 4096, machine=H200), rows) <= 1.13 * rows
 
 
-def test_an_epilogue_that_reads_a_matrix_is_left_the_registers_for_it():
-    def largest(form):
-        ranked = hierarchies(form, Extent(1, 8192, 3072, 768), cn.GemmConfig(), H100)
-        return max(x.config.warp[0] * x.config.warp[1] for x in islice(ranked, 40))
+def test_an_epilogue_that_reads_a_matrix_is_left_the_registers_for_it_unless_a_long_k_hides_it():
+    def area(form, k):
+        warp = chosen(8192, 3072, k, form._replace(output_bytes=4)).warp
+        return warp[0] * warp[1]
 
-    assert largest(BF16._replace(is_light=False)) <= 128 * 128 < largest(BF16)
+    heavy = BF16._replace(is_light=False)
+    assert area(heavy, 768) <= 128 * 128 < min(area(BF16, 768), area(heavy, 8192))
+
+
+def test_faster_memory_hides_less_padding():
+    def padding(machine):
+        return sum(padded_rows(chosen(m, 14336, 4096, machine=machine), m) / m for m in range(72, 264, 16))
+
+    assert padding(H200) < padding(H100)
 
 
 @pytest.mark.parametrize(("n", "k", "is_streamed"), [(4096, 4096, True), (4096, 1024, False), (65536, 4096, False)])

@@ -71,6 +71,7 @@ CASES = {
         (INIT_PROXY_FENCE, BLOCK_BARRIER, LAST_TURN),
         has_c=True,
     ),
+    "wgmma on a few rows": Case("MmaWarpSpecialized", config("wgmma", (64, 32, 64), stages=2), (5, 640, 256), ALONE),
     "wgmma with two warpgroups on a tile": Case(
         "MmaWarpSpecialized", config("wgmma", (128, 128, 64), warp=(64, 128, 64), stages=2), SEVERAL_TILES, ALONE
     ),

@@ -27,12 +27,12 @@ class Rates(NamedTuple):
     l2_bytes: float = 25.7  # from the L2 cache
     hot_traffic: float = 0.386  # that is left of an operand's, if neighbours ask for its lines at the same time
     hot_multicast: float = 0.219  # of that operand's, when four blocks share a load. Two gain nothing more
-    warming: float = 0.23  # how fast an operand becomes so, for each more cluster that reads it
+    warming: float = 0.23  # how much nearer to those it gets with each further cluster that reads it
     latency: float = 2220.0  # of a load, which the stages in flight divide
     sharer_latency: float = 114.0  # more, for each other block that must free a stage
     held_stages: float = 1.59  # that are being multiplied, and so are not in flight
     step: float = 217.0  # the least that it takes
-    # Lines that start in the middle of the L2 cache's: the traffic that they add
+    # Lines that start inside one of the L2 cache's, or inside a sector too: the traffic that they add
     split_line: float = 0.211
     split_sector: float = 0.162
     split_request: float = 9.85  # how much more that weighs on the requests

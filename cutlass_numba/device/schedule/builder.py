@@ -8,17 +8,7 @@ from typing import Any
 from cutlass_numba import dtypes
 from cutlass_numba.device.choice import Hierarchy, Store
 from cutlass_numba.device.choice.serving import serving
-from cutlass_numba.device.problem import (
-    LINE_BYTES,
-    MAX_EXTENT,
-    SECTOR_BYTES,
-    WORKSPACE_SLOT,
-    Group,
-    Problem,
-    Scalar,
-    Shape,
-    View,
-)
+from cutlass_numba.device.problem import LINE_BYTES, SECTOR_BYTES, WORKSPACE_SLOT, Group, Problem, Scalar, Shape, View
 from cutlass_numba.device.problem.view import Halves
 from cutlass_numba.device.schedule import operands, passes
 from cutlass_numba.device.schedule.operands import int32
@@ -40,7 +30,6 @@ from cutlass_numba.threadblock.paired import PairedTmaTensor
 from cutlass_numba.threadblock.storage import round_up
 
 STREAMED_BYTES = 24 << 20  # each half of a Hopper's L2 cache keeps a copy of what it reads, so more cannot stay
-PARTIAL_COLUMNS = 8  # the rows of partial sums are padded to a multiple, so that they leave in whole accesses
 LARGE_OUTPUT = 2**20  # elements: from here on, a kernel of its own for runs of 2 is worth its compile
 
 
@@ -137,7 +126,7 @@ class Builder:
         self.splits = max(ceil_div(k_tiles, slice_k_tiles), min(2, config.split_k))
 
         if self.splits > 1 and config.split_k_mode == "parallel":
-            shape = (*problem.batch, self.splits, problem.m, round_up(problem.n, PARTIAL_COLUMNS))
+            shape = (*problem.batch, self.splits, problem.m, round_up(problem.n, 8))
             self.partials = self.draft.dense(widened(problem.arithmetic.accumulator), shape)
             outputs, store = (self.partials,), self._store((self.partials,), shape, 1, False)
         else:
@@ -206,22 +195,14 @@ class Builder:
             view = packed._replace(strides=(*batch_strides, *packed.strides[-2:]), fused=view.fused)
         if problem.k_ends:
             view, shape = operands.with_moving_start(view, shape, loader)
-        use = operands.Use(self._stored_lines(which, mn), self.is_streamed)
-        argument = operands.loaded_argument(loader, view, shape, (*problem.batch, *extent), conjugates, use)
+        argument = operands.loaded_argument(
+            loader, view, shape, (*problem.batch, *extent), conjugates, self.is_streamed
+        )
         if problem.scale_k is None:
             return argument
         lines = 1 if problem.ends and which == 0 else loader.shape[0]  # a group may start at any row
         whole, tile = (*problem.batch, mn, problem.k), (lines, loader.shape[1])
         return replace(argument, scales=operands.scales_argument(scales, whole, tile, problem.scale_k > 0))
-
-    def _stored_lines(self, which: int, lines: int) -> int:
-        """For the problem's A (`which` is 0) or B. Slices that meet in the same launch store their whole tiles."""
-        config = self.hierarchy.config
-        if config.split_k == 1 and config.split_k_mode != "stream_k":
-            return lines
-        if config.split_k_mode != "parallel":
-            return MAX_EXTENT
-        return round_up(lines, PARTIAL_COLUMNS) if which else lines
 
     def _store(self, outputs: tuple[View, ...], shape: Shape, parts: int, reduces: bool) -> Store:
         if self.is_general:

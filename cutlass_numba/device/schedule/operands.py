@@ -3,7 +3,7 @@
 import functools
 from dataclasses import replace
 from math import gcd
-from typing import Any, NamedTuple
+from typing import Any
 
 from cutlass_numba import dtypes
 from cutlass_numba.arch.divide import FastDivmod
@@ -99,17 +99,12 @@ def scalar_argument(scalar: Scalar) -> Any:
     return pointer(scalar) if scalar.on_device else Parameter(scalar.dtype, Slot(scalar.slot))
 
 
-class Use(NamedTuple):
-    """What a multiply does with an operand."""
-
-    lines: int  # how many of them have products that reach memory
-    is_streamed: bool  # it is read once, and is too large to stay in the L2 cache
-
-
-def loaded_argument(loader: Any, view: View, own_shape: Shape, shape: Shape, conjugates: bool, use: Use) -> Any:
+def loaded_argument(
+    loader: Any, view: View, own_shape: Shape, shape: Shape, conjugates: bool, is_streamed: bool
+) -> Any:
     """For a main loop's `loader`. The last axis is the contiguous one; `own_shape` has 1 where the batch broadcasts."""
     if isinstance(loader, TmaLoader):
-        stored = _tma_operand(loader, view, own_shape, use)
+        stored = _tma_operand(loader, view, own_shape, is_streamed)
         if not view.fused:
             return stored
         if not loader.k_major:  # a prologue on wgmma's registers sees (*batch, M or N, K), however that is stored
@@ -176,14 +171,14 @@ def scales_argument(view: View | None, shape: Shape, tile: tuple[int, int], vari
 
 
 @_kept
-def _tma_operand(loader: TmaLoader, view: View, shape: Shape, use: Use) -> TmaTensor:
+def _tma_operand(loader: TmaLoader, view: View, shape: Shape, is_streamed: bool) -> TmaTensor:
     is_tf32 = loader.dtype == dtypes.float32  # wgmma reads float32 in no other way, and would truncate it
-    box, tile_bytes = loader.box, None
+    box, lines = loader.box, None
     if loader.can_clip:
-        box = box[0], min(box[1], use.lines)
-        tile_bytes = int32(loader.tile.size_bytes * box[1] // loader.box[1])
+        box = box[0], min(box[1], shape[-2])
+        lines = int32(box[1])
     tensor_map, steps = _tensor_map(view, shape, box, loader.tile, is_tf32)
-    return TmaTensor(tensor_map, steps, evicts_first=Parameter(dtypes.boolean, use.is_streamed), tile_bytes=tile_bytes)
+    return TmaTensor(tensor_map, steps, evicts_first=Parameter(dtypes.boolean, is_streamed), lines=lines)
 
 
 def _tensor_map(

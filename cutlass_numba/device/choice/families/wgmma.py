@@ -95,7 +95,7 @@ class Wgmma(Family):
 
     def multiply_cycles(self, form: Form, threadblock: Shape, warp: Shape) -> float:
         m, n, k = threadblock
-        return m // WGMMA_M * (k * form.bits // 256) * n / 2  # an instruction takes a cycle for two columns
+        return m / WGMMA_M * (k * form.bits / 256) * n / 2  # an instruction takes a cycle for two columns
 
     def accumulator_registers(self, hierarchy: Hierarchy) -> int:
         """fp8 sums a stretch of K in a second set."""
