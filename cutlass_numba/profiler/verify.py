@@ -14,7 +14,8 @@ from cutlass_numba.runtime import Packed
 from cutlass_numba.runtime.arrays.host import to_numpy
 from cutlass_numba.testing import assert_gemm_close, reference_gemm
 
-WHOLE_MULTIPLY_ADDS = 2**28  # up to here NumPy checks every element
+# Up to both of these NumPy checks every element. Bounding the error takes it many passes over the operands.
+WHOLE_MULTIPLY_ADDS, WHOLE_OPERAND_ELEMENTS = 2**28, 2**23
 SAMPLED_ELEMENTS = 2**19  # of each operand
 
 
@@ -43,7 +44,8 @@ def _part(x: Any, *indices: Any) -> Any:
 def _against_numpy(case: Case, arrays: dict[str, Any], epsilon: float | None, floor: float) -> None:
     everything: Any = slice(None)
     batch = rows = columns = everything
-    if case.batch * case.m * case.n * case.k > WHOLE_MULTIPLY_ADDS:
+    depth = case.batch * case.k
+    if case.m * case.n * depth > WHOLE_MULTIPLY_ADDS or (case.m + case.n) * depth > WHOLE_OPERAND_ELEMENTS:
         rng, count = np.random.default_rng(0), max(2, min(48, SAMPLED_ELEMENTS // case.k))
         batch, rows, columns = (
             _spread(n, most, rng) for n, most in ((case.batch, 2), (case.m, count), (case.n, count))

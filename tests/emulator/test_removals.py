@@ -28,7 +28,10 @@ BACK_TO_BACK = ("bar.sync", "mma.py"), ("bar.sync", "staged.py")
 CONSUMERS_WAIT = "griddepcontrol.wait", "gemm_warp_specialized.py"
 # Of the two waits for a turn, the one at the end only leaves the barrier with no arrival pending.
 LAST_TURN = "bar.sync", "block.py"
-ALONE = INIT_PROXY_FENCE, INIT_FENCE, CONSUMERS_WAIT, LAST_TURN
+# These run only where an operand has fewer lines than a tile.
+CLEARING = ("fence.proxy.async", "mma_warp_specialized.py"), ("bar.sync", "mma_warp_specialized.py")
+THIN = INIT_PROXY_FENCE, INIT_FENCE, CONSUMERS_WAIT, LAST_TURN
+ALONE = *THIN, *CLEARING
 
 
 class Case(NamedTuple):
@@ -68,10 +71,10 @@ CASES = {
         "MmaWarpSpecialized",
         config("wgmma", (64, 128, 64), stages=3, cluster=(2, 1, 1)),
         (768, 128, 256),
-        (INIT_PROXY_FENCE, BLOCK_BARRIER, LAST_TURN),
+        (INIT_PROXY_FENCE, BLOCK_BARRIER, LAST_TURN, *CLEARING),
         has_c=True,
     ),
-    "wgmma on a few rows": Case("MmaWarpSpecialized", config("wgmma", (64, 32, 64), stages=2), (5, 640, 256), ALONE),
+    "wgmma on a few rows": Case("MmaWarpSpecialized", config("wgmma", (64, 32, 64), stages=2), (5, 640, 256), THIN),
     "wgmma with two warpgroups on a tile": Case(
         "MmaWarpSpecialized", config("wgmma", (128, 128, 64), warp=(64, 128, 64), stages=2), SEVERAL_TILES, ALONE
     ),

@@ -42,11 +42,13 @@ def fused(function, y):
     return cn.gemm(zeros, zeros, y, epilogue=function)
 
 
-def results(run, lines, device="cpu"):
-    """The outputs, and the gradients of a weighted sum of them."""
+def results(run, lines, device="cpu", like=()):
+    """The outputs, and the gradients of a weighted sum of them. Each is a matrix where that in `like` is."""
     tensors = inputs(device)
     function = function_of(lines, torch=torch, F=functional, mask=tensors["matrix"] > 0, **tensors)
     outputs = [torch.as_tensor(x) for x in as_list(run(function, tensors["y"]))]
+    for i, other in enumerate(like):
+        outputs[i] = outputs[i].expand(4, 4) if other.shape == (4, 4) else outputs[i]
     weighted = [(x.flatten().real * torch.arange(1, x.numel() + 1, device=x.device)).sum() for x in outputs]
     total = sum(weighted, tensors["y"].sum() * 0)
     return outputs, torch.autograd.grad(total, list(tensors.values()), materialize_grads=True), tensors
@@ -71,9 +73,9 @@ def outcome(lines, device="cpu"):
     }
     torch.testing.assert_close(tensors, inputs(device), **close)
     assert len(got) == len(want), lines
-    for ours, theirs in zip(got, want, strict=True):
-        # An output that does not depend on the product has the product's shape.
-        torch.testing.assert_close(ours, theirs.expand(4, 4) if ours.shape == (4, 4) else theirs, **close)
+    if [x.shape for x in got] != [x.shape for x in want]:  # one that does not depend on the product has its shape
+        want, wanted_gradients, _ = results(plainly, lines, device, like=got)
+    torch.testing.assert_close(got, want, **close)
     torch.testing.assert_close(gradients, wanted_gradients, **close)
     return "same"
 
@@ -171,6 +173,11 @@ endings = st.sampled_from(["y, u + y, v - y", "y + u", "(y + v).amax(0)", "(u + 
 programs = st.builds(
     lambda body, ending: ["u, v = y, y * 2", *body, f"return {ending}"], st.lists(lines, max_size=6), endings
 )
+
+
+@pytest.mark.parametrize("output", ["row * 2", "(matrix * 2).max(-1)", "matrix.sum(-1), y"])
+def test_an_output_that_ignores_the_product_is_broadcast_and_so_is_its_gradient(output):
+    assert outcome([f"return {output}"]) == "same"
 
 
 def test_drawn_functions_give_the_values_and_gradients_of_their_plain_runs():

@@ -68,6 +68,16 @@ def test_one_element_that_is_a_tenth_too_large_fails_unless_the_flags_allow_it(f
     assert main([*SMALL, "--m=8", *flags]) == status
 
 
+def test_a_thin_product_with_a_large_operand_is_checked_at_a_sample_of_places(monkeypatch):
+    check, seen = verify.assert_gemm_close, []
+    monkeypatch.setattr(verify, "WHOLE_OPERAND_ELEMENTS", 4096)
+    monkeypatch.setattr(
+        verify, "assert_gemm_close", lambda d, *rest, **kw: seen.append(d.shape) or check(d, *rest, **kw)
+    )
+    assert main([*SMALL, "--m=8,512"]) == 0
+    assert seen[0] == (8, 16) and seen[1][-2] <= 50
+
+
 def test_results_are_sorted_and_notices_stay_off_the_standard_output(capsys):
     assert main([*SMALL, "--m=32,8", "--sort-results", "--use_pdl=false", "--epsilon=0", "--mode=trace"]) == 0
     out, err = capsys.readouterr()
