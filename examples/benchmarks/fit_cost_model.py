@@ -1,4 +1,4 @@
-"""Fits the rates of `device/choice/cost.py` to what `time_tilings.py` measured. It needs SciPy, and no GPU.
+"""Fits the rates of `device/choice/rates.py` to what `time_tilings.py` measured. It needs SciPy, and no GPU.
 
 python examples/benchmarks/fit_cost_model.py h100.csv h200.csv
 
@@ -18,7 +18,8 @@ from scipy import optimize, special
 from time_tilings import SHAPE_FIELDS, Case
 
 import cutlass_numba as cn
-from cutlass_numba.device.choice.cost import MEMORY_SPEEDS, RATES, Figures, Model, Rates
+from cutlass_numba.device.choice.cost import Figures, Model
+from cutlass_numba.device.choice.rates import MEMORY_SPEEDS, RATES, Rates
 from cutlass_numba.device.choice.search import tables_for
 from cutlass_numba.device.problem import Alignments, Extent
 from cutlass_numba.runtime.backends.offline import OfflineBackend

@@ -163,6 +163,12 @@ def test_an_epilogue_that_reads_a_matrix_is_left_the_registers_for_it_unless_a_l
     assert area(heavy, 768) <= 128 * 128 < min(area(BF16, 768), area(heavy, 8192))
 
 
+def test_float32_blocks_that_run_in_pairs_are_not_left_an_odd_wave():
+    form = Form(Arithmetic.of(np.dtype(np.float32), np.dtype(np.float32), None, None), (True, True), 4)
+    config = chosen(1536, 3584, 2048, form, threadblock=(128, 128, 16))
+    assert ceil(blocks(config, 1536, 3584) / 132) % 2 == 0
+
+
 def test_faster_memory_hides_less_padding():
     def padding(machine):
         return sum(padded_rows(chosen(m, 14336, 4096, machine=machine), m) / m for m in range(72, 264, 16))

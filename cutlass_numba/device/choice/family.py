@@ -6,8 +6,9 @@ from math import prod
 from typing import Any, ClassVar, NamedTuple
 
 from cutlass_numba.arch.warp import WARP_THREADS
-from cutlass_numba.device.choice.cost import RATES, Pace
+from cutlass_numba.device.choice.cost import Pace
 from cutlass_numba.device.choice.hierarchy import Hierarchy, Machine, Store
+from cutlass_numba.device.choice.rates import RATES
 from cutlass_numba.device.config import OP_CLASSES, GemmConfig, Shape
 from cutlass_numba.device.problem import Arithmetic, Form
 from cutlass_numba.epilogue.base import EpilogueBase

@@ -13,9 +13,10 @@ import numpy as np
 
 from cutlass_numba import dtypes
 from cutlass_numba.device.choice import families  # noqa: F401 (they register themselves)
-from cutlass_numba.device.choice.cost import MEMORY_SPEEDS, Figures, Model
+from cutlass_numba.device.choice.cost import Figures, Model
 from cutlass_numba.device.choice.family import FAMILIES, Crew, Family
 from cutlass_numba.device.choice.hierarchy import Hierarchy, Machine
+from cutlass_numba.device.choice.rates import MEMORY_SPEEDS
 from cutlass_numba.device.config import GemmConfig, Shape
 from cutlass_numba.device.problem import Alignments, Extent, Form
 from cutlass_numba.dtypes import sizeof_bits

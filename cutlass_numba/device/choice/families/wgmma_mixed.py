@@ -4,7 +4,7 @@ from itertools import product
 
 from cutlass_numba import dtypes
 from cutlass_numba.arch.wgmma import WGMMA_M, WGMMA_MAX_N
-from cutlass_numba.device.choice.cost import RATES, Pace
+from cutlass_numba.device.choice.cost import Pace
 from cutlass_numba.device.choice.families.wgmma import suits_tma
 from cutlass_numba.device.choice.families.wgmma_tma import WgmmaTma
 from cutlass_numba.device.choice.family import (
@@ -12,6 +12,7 @@ from cutlass_numba.device.choice.family import (
     register,
 )
 from cutlass_numba.device.choice.hierarchy import Hierarchy, Machine
+from cutlass_numba.device.choice.rates import RATES
 from cutlass_numba.device.config import GemmConfig, Shape
 from cutlass_numba.device.problem import Form
 

@@ -22,12 +22,13 @@ _BARRIER_BYTES = 256
 _MOST_PREFETCH_REGISTERS = 72  # in which an epilogue holds its inputs while the last products finish
 _DESCRIPTOR_REGISTERS = 16
 _BY_16 = [(m, n) for m, most in ((64, 256), (128, 256), (192, 192), (256, 192)) for n in range(16, most + 1, 16)]
+# Where 8 columns are a good part of a tile.
 _BY_8 = [(m, n) for m in (128, 192, 256) for n in range(72, 176, 16)] + [(64, n) for n in range(24, 80, 16)]
 _SHARING_CLUSTERS = (1, 1, 1), (2, 1, 1), (1, 2, 1), (2, 2, 1), (4, 1, 1), (1, 4, 1)
 _OF_A_STACK = (1, 1, 1), (1, 2, 1)  # blocks above each other may be in different groups
 _SWIZZLE_LINES = 8  # the least that one block can load for the others
 _LEAST_SHARED_STAGES = 5  # with which a block may share a multiprocessor
-_WITH_GAPS = 1.45  # times as long, if no other warpgroup fills them
+_WITH_GAPS = 1.45  # times as long, if no other warpgroup fills the gaps between tiles of K
 _WITHOUT_SPARE = 1.7  # times as long for an epilogue that cannot load ahead
 _TURNS_BYTES = 16384  # in which two warpgroups that take turns stage their results
 
