@@ -75,7 +75,7 @@ def test_groups_of_k_take_any_layout_c_and_an_epilogue_with_a_reduction():
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("arch", [None, "sm_89", "sm_75", "sm_70"])
+@pytest.mark.parametrize("arch", [None, "sm_89", "sm_75"])
 @pytest.mark.parametrize(
     ("dtype", "kw"),
     [

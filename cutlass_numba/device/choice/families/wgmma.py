@@ -76,8 +76,12 @@ class Wgmma(Family):
         return [tile for tile in tiles if self.can_load(form, tile)]
 
     def can_load(self, form: Form, tile: Tile) -> bool:
-        """The loaders divide only powers of two evenly. With two transposes under way, the largest tile spills."""
-        return all(side.bit_count() == 1 for side in tile) and (any(form.k_major) or tile != (128, 256))
+        """The loaders divide only powers of two evenly.
+
+        A tile of 256 columns spills if one warpgroup loads it all, or with two transposes under way.
+        """
+        spills = tile[1] == WGMMA_MAX_N and (tile[0] == WGMMA_M or not any(form.k_major))
+        return all(side.bit_count() == 1 for side in tile) and not spills
 
     def tile_k(self, form: Form, tile: Tile, machine: Machine) -> int:
         return 8 * 128 // form.bits  # one swizzled line
