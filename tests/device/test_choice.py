@@ -5,13 +5,13 @@ from math import ceil
 import numpy as np
 import pytest
 from support.arrays import small_integers
+from support.loops import tma_operands
 
 import cutlass_numba as cn
 from cutlass_numba.device import config as config_module
 from cutlass_numba.device.choice import FAMILIES, Machine, choose, family, hierarchies
 from cutlass_numba.device.planner import Planner
 from cutlass_numba.device.problem import NOTHING_FUSED, Alignments, Arithmetic, Extent, Form, Settings, lower
-from cutlass_numba.runtime.backends.offline import OfflineBackend, placeholder
 from cutlass_numba.target import HOPPER, TARGETS
 
 H100 = Machine(HOPPER, HOPPER.shared_bytes, 132)
@@ -152,6 +152,8 @@ def test_a_problem_reports_the_pitch_that_the_multiply_will_find():
 @pytest.mark.parametrize("rows", [204, 264, 320, 541, 690])
 def test_a_few_hundred_rows_are_padded_by_little(rows):
     assert padded_rows(chosen(rows, 14336, 4096, machine=H200), rows) <= 1.13 * rows
+    if rows > 256:  # with fewer, an H100's slower memory hides the padding
+        assert padded_rows(chosen(rows, 14336, 4096), rows) <= 1.13 * rows
 
 
 def test_an_epilogue_that_reads_a_matrix_is_left_the_registers_for_it_unless_a_long_k_hides_it():
@@ -178,8 +180,5 @@ def test_faster_memory_hides_less_padding():
 
 @pytest.mark.parametrize(("n", "k", "is_streamed"), [(4096, 4096, True), (4096, 1024, False), (65536, 4096, False)])
 def test_only_what_is_too_large_to_stay_and_is_read_in_one_wave_is_evicted_first(n, k, is_streamed):
-    a, b = placeholder((16, k), (k, 1), np.float16, "a", 1 << 44), placeholder((k, n), (1, k), np.float16, "b", 2 << 44)
-    backend, seen = OfflineBackend("H100", HOPPER, 132, 50 << 20), []
-    backend.kernel, backend.prepare = lambda template, arguments: seen.append(arguments), lambda *_: None
-    cn.plan(a, b, backend=backend, config=cn.GemmConfig(threadblock=(64, 16, 64), swap_operands=True, split_k=1))
-    assert [x.evicts_first.value for x in seen[0][:2]] == [is_streamed] * 2
+    operands = tma_operands(16, n, k, cn.GemmConfig(threadblock=(64, 16, 64), swap_operands=True, split_k=1))
+    assert [x.evicts_first.value for x in operands] == [is_streamed] * 2

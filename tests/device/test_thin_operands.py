@@ -4,21 +4,16 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from support.arrays import small_integers
-from support.loops import config, loop_named
+from support.loops import config, loop_named, tma_operands
+from support.parts import product
 
 import cutlass_numba as cn
-from cutlass_numba.runtime.backends.offline import OfflineBackend, placeholder
-from cutlass_numba.target import HOPPER
 
 TABLE = np.arange(7, dtype=np.float32) ** 2
 
 
 def operands(m, n, k=328):
     return small_integers(m, k), small_integers(n, k, seed=1).T
-
-
-def product(a, b):
-    return a.astype(np.float32) @ b.astype(np.float32)
 
 
 def looked_up(y):
@@ -30,14 +25,7 @@ def looked_up(y):
     ("m", "n", "boxes"), [(3, 500, [(64, 3), (64, 32)]), (64, 20, [(64, 64), (64, 20)]), (65, 33, [(64, 64), (64, 32)])]
 )
 def test_a_box_has_no_more_lines_than_its_operand(m, n, boxes):
-    a, b = (
-        placeholder((m, 64), (64, 1), "float16", "a", 1 << 44),
-        placeholder((64, n), (1, 64), "float16", "b", 2 << 44),
-    )
-    backend, seen = OfflineBackend("H100", HOPPER, 132, 50 << 20), []
-    backend.kernel, backend.prepare = lambda template, arguments: seen.append(arguments), lambda *_: None
-    cn.plan(a, b, backend=backend, config=config("wgmma", (64, 32, 64)))
-    assert [x.tensor_map.value.box for x in seen[0][:2]] == boxes
+    assert [x.tensor_map.value.box for x in tma_operands(m, n, 64, config("wgmma", (64, 32, 64)))] == boxes
 
 
 @pytest.mark.parametrize(
